@@ -1,0 +1,121 @@
+"""What the wrapper needs to know about an architecture."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..statistics import describe
+from .hooks import Taps
+
+if TYPE_CHECKING:
+    from ..config import Settings
+    from ..experts.learner import Learner
+
+CLASSIFICATION = "image-classification"
+SEGMENTATION = "image-segmentation"
+MAX_SIDE = 8192
+
+
+class Backbone(ABC):
+    """Declared facts about one model. A new architecture is a subclass, listed in `backbones/__init__.py`."""
+
+    task: ClassVar[str]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]]  # what differs from `Settings`, by preset
+    batch_size: ClassVar[int]  # for calibration and `predict`
+    fewest_images: ClassVar[int]  # to calibrate on
+    advised_images: ClassVar[int]
+
+    router_module: nn.Module  # its input decides the route, so nothing ahead of it is adapted
+    descriptor_width: int
+
+    def __init__(self, model: Any, architecture: str) -> None:
+        self.model, self.architecture = model, architecture
+
+    @abstractmethod
+    def hooked_modules(self) -> list[nn.Module]:
+        """Every module that may be tapped."""
+
+    @abstractmethod
+    def learner(self, settings: Settings) -> Learner:
+        """The kind of expert that this architecture takes. Raises if the settings do not suit it."""
+
+    @abstractmethod
+    def check_size(self, height: int, width: int, processor_size: tuple[int, int] | None) -> None:
+        """Raise `ValueError` if the model cannot take images of this size."""
+
+    def describe(self, hidden: Tensor) -> Tensor:
+        """The input of `router_module` as (images, descriptor_width)."""
+        return describe(hidden)
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        return self.model(pixel_values=pixels, return_dict=True).logits
+
+    def prepare(self, pixels: Tensor, processor_size: tuple[int, int] | None) -> Tensor:
+        """Check a batch, and give it the model's device and dtype."""
+        if not isinstance(pixels, Tensor):
+            raise TypeError(
+                f"pixel_values must be a torch.Tensor, got {type(pixels).__name__}. For images or paths, use predict()."
+            )
+        if not pixels.is_floating_point():
+            raise TypeError(
+                f"pixel_values must be floating point, got {pixels.dtype}. "
+                "Normalise them with the image processor, or give the images to predict()."
+            )
+        channels = self.model.config.num_channels
+        if pixels.ndim != 4 or pixels.shape[1] != channels:
+            raise ValueError(
+                f"pixel_values must have the shape (batch, {channels}, height, width), got {tuple(pixels.shape)}."
+            )
+        if len(pixels) == 0:
+            raise ValueError(f"pixel_values is an empty batch, of shape {tuple(pixels.shape)}.")
+        height, width = pixels.shape[2:]
+        if max(height, width) > MAX_SIDE:
+            raise ValueError(f"pixel_values is {height} x {width}; the limit is {MAX_SIDE} a side. Resize the images.")
+        self.check_size(height, width, processor_size)
+        pixels = pixels.detach().to(self.model.device, self.model.dtype)
+        if bad := non_finite_rows(pixels):
+            raise ValueError(f"pixel_values holds NaN or infinite values (as {pixels.dtype}) in images {bad}.")
+        return pixels.clone() if pixels.is_inference() else pixels
+
+
+class TransformerBackbone(Backbone):
+    """An architecture that adapts its LayerNorms, by gradient."""
+
+    norms: dict[str, nn.LayerNorm]  # the adapted ones, under keys that outlive transformers' module names
+    aligned_widths: list[int]  # of the layers whose features are aligned
+    prompted_blocks: tuple[nn.Module, ...] = ()  # from `router_module` on; none if prompts do not fit
+
+    @abstractmethod
+    def watch(self, taps: Taps) -> Callable[[], Tensor]:
+        """Tap the aligned features. After the pass, the result gives their moments, (images, 2, F)."""
+
+    def prototypes(self) -> Tensor | None:
+        """Each class's direction among the aligned features, (classes, F), if an image has one class."""
+        return None
+
+    def patches(self, hidden: Tensor) -> Tensor:
+        """(images, tokens, C) without the tokens that stand for no part of the image."""
+        return hidden
+
+    def describe(self, hidden: Tensor) -> Tensor:
+        return describe(self.patches(hidden))
+
+    def learner(self, settings: Settings) -> Learner:
+        from ..experts.gradient import GradientLearner
+
+        return GradientLearner(self, settings)
+
+
+def non_finite_rows(batch: Tensor) -> list[int]:
+    rows = batch.flatten(1)
+    return (~torch.stack([rows.amin(1), rows.amax(1)]).isfinite().all(0)).nonzero().flatten().tolist()
+
+
+def blank_rows(pixels: Tensor) -> list[bool]:
+    """Which images are a single flat colour."""
+    return (pixels.amin((2, 3)) == pixels.amax((2, 3))).all(1).tolist()

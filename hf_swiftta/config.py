@@ -1,0 +1,130 @@
+"""The settings of a wrapper."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+MAX_EXPERTS = 256
+MAX_STREAMS = 4096
+
+_Positive = Annotated[float, Field(gt=0)]
+_Weight = Annotated[float, Field(ge=0)]
+_Momentum = Annotated[float, Field(ge=0, lt=1)]
+
+#: Fields that give a bank's tensors their shape or meaning. They are fixed once it has experts.
+STRUCTURAL = ("router", "layer_norms", "prompts", "delta_units", "optimizer", "class_term")
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
+class SwiTTAConfig:
+    """How a wrapper routes, learns and smooths. `docs/api.md` describes each field.
+
+    A field left at `None` takes the preset's value for the wrapped architecture.
+    `SwiTTAWrapper.swiftta_config` holds the result.
+
+    >>> SwiTTAConfig(cfa="off").cfa
+    'off'
+    >>> SwiTTAConfig.paper(prompts=4).preset
+    'paper'
+    """
+
+    preset: Literal["default", "paper"] = "default"
+
+    router: Literal["groups", "paper", "single"] | None = None
+    router_momentum: _Momentum | None = None
+    separation: _Positive | None = None
+    max_experts: Annotated[int, Field(ge=2, le=MAX_EXPERTS)] | None = None
+
+    layer_norms: bool | None = None
+    prompts: Annotated[int, Field(ge=0, le=256)] | None = None
+    delta_units: Literal["relative", "plain"] | None = None
+
+    alignment_weight: _Weight | None = None
+    entropy_weight: _Weight | None = None
+    entropy_limit: Annotated[float, Field(gt=0, le=1)] | None = None
+    class_term: bool | None = None
+    statistics_momentum: _Momentum | None = None
+
+    optimizer: Literal["adam", "sgd"] | None = None
+    learning_rate: _Positive | None = None
+    gradient_momentum: _Momentum | None = None
+    variance_momentum: _Momentum | None = None
+    schedule: Literal["age", "gap", "constant"] | None = None
+    images_per_step: Annotated[int, Field(ge=1)] | None = None
+
+    cfa: Literal["filter", "window", "off"] | None = None
+    cfa_window: Annotated[int, Field(ge=1, le=1024)] | None = None
+    cfa_protect: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_streams: Annotated[int, Field(ge=1, le=MAX_STREAMS)] | None = None
+
+    @classmethod
+    def paper(cls, **changes: Any) -> SwiTTAConfig:
+        """The paper's method, with any fields changed. `docs/method.md` lists what it leaves open."""
+        return cls(preset="paper", **changes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A `SwiTTAConfig` with nothing left open: what the parts read. The values here are the default ViT's."""
+
+    preset: str = "default"
+    router: str = "groups"
+    router_momentum: float = 0.98
+    separation: float = 0.15
+    max_experts: int = 32
+    layer_norms: bool = True
+    prompts: int = 0
+    delta_units: str = "relative"
+    alignment_weight: float = 1.0
+    entropy_weight: float = 0.1
+    entropy_limit: float = 0.4
+    class_term: bool = True
+    statistics_momentum: float = 0.95
+    optimizer: str = "adam"
+    learning_rate: float = 0.02
+    gradient_momentum: float = 0.5
+    variance_momentum: float = 0.99
+    schedule: str = "age"
+    images_per_step: int = 16
+    cfa: str = "filter"
+    cfa_window: int = 16
+    cfa_protect: float = 0.9
+    max_streams: int = 256
+
+    def public(self) -> SwiTTAConfig:
+        return SwiTTAConfig(**dataclasses.asdict(self))
+
+
+#: What the paper's method changes for every architecture.
+PAPER: Mapping[str, Any] = {
+    "router": "paper",
+    "router_momentum": 0.95,
+    "delta_units": "plain",
+    "entropy_limit": 1.0,
+    "class_term": False,
+    "statistics_momentum": 0.99,
+    "schedule": "constant",
+    "cfa_protect": 1.0,
+}
+
+
+def changed(config: SwiTTAConfig, fields: Mapping[str, Any]) -> SwiTTAConfig:
+    if not isinstance(config, SwiTTAConfig):
+        raise TypeError(f"config must be a SwiTTAConfig, got {type(config).__name__}.")
+    return dataclasses.replace(config, **fields)
+
+
+def resolve(config: SwiTTAConfig, presets: Mapping[str, Mapping[str, Any]]) -> Settings:
+    """Fill the open fields of `config` from an architecture's presets."""
+    chosen = {name: value for name, value in dataclasses.asdict(changed(config, {})).items() if value is not None}
+    settings = Settings(**{**presets[config.preset], **chosen})
+    if not (settings.layer_norms or settings.prompts):
+        raise ValueError("layer_norms=False with prompts=0 leaves an expert nothing to learn. Turn one of them on.")
+    if not (settings.alignment_weight or settings.entropy_weight):
+        raise ValueError("alignment_weight and entropy_weight are both 0, so there is no loss. Raise one of them.")
+    return settings

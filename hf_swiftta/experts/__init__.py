@@ -1,0 +1,1 @@
+"""The bank, and the kinds of expert in it."""

@@ -1,0 +1,224 @@
+"""Experts that learn by gradient: LayerNorm deltas and prompts."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..backbones.hooks import Arguments, Taps
+from ..config import Settings
+from ..objective import Target, class_direction, fit_class_term, reliable_entropy, shifted, track
+from .layer_norm import LayerNormDeltas
+from .learner import Expert, Learner, Lesson, Shapes, Tensors
+from .optimizer import OPTIMIZERS, Progress, step_size
+from .prompts import Prompts
+
+if TYPE_CHECKING:
+    from ..backbones.base import TransformerBackbone
+
+LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
+
+
+class GradientLearner(Learner):
+    def __init__(self, backbone: TransformerBackbone, settings: Settings) -> None:
+        self.backbone, self.settings = backbone, settings
+        self.token_width = backbone.descriptor_width // 2
+        self.parts: dict[str, LayerNormDeltas | Prompts] = {}
+        if settings.layer_norms:
+            self.parts["layer_norms"] = LayerNormDeltas(backbone.norms, settings.delta_units)
+        if settings.prompts:
+            if not backbone.prompted_blocks:
+                raise ValueError(
+                    f"prompts={settings.prompts} does not fit {type(backbone.model).__name__}: "
+                    "its tokens form a grid, with no place for extra ones. Leave prompts unset."
+                )
+            self.parts["prompts"] = Prompts(backbone.prompted_blocks, settings.prompts, self.token_width)
+
+    # Calibration
+
+    def survey(self, taps: Taps) -> Callable[[Tensor], Tensors]:
+        deviations: dict[str, Tensor] = {}
+        tokens: list[Tensor] = []
+        for key, norm in self.backbone.norms.items():
+
+            def keep(arguments: Arguments, key: str = key) -> None:
+                deviations[key] = self.backbone.describe(arguments[0]).chunk(2, dim=1)[1]
+
+            taps.before[norm].append(keep)
+        taps.before[self.backbone.router_module].append(lambda arguments: tokens.append(arguments[0]))
+        moments = self.backbone.watch(taps)
+
+        def measure(logits: Tensor) -> Tensors:
+            patches = self.backbone.patches(tokens[0]).float()
+            measured = {
+                "norm_variance": torch.cat([deviations[key] for key in self.backbone.norms], dim=1).square(),
+                "token_mean": patches.mean(1),
+                "token_variance": patches.var(1, correction=0),
+                "moments": moments(),
+            }
+            if (prototypes := self.backbone.prototypes()) is not None:
+                measured["class_direction"] = class_direction(logits, prototypes)
+            return measured
+
+        return measure
+
+    def fit(self, measurements: Tensors) -> Tensors:
+        source = {
+            "norm_deviation": measurements["norm_variance"].mean(0).sqrt(),
+            "token_mean": measurements["token_mean"].mean(0),
+            "token_deviation": measurements["token_variance"].mean(0).sqrt(),
+        }
+        moments = {"target": measurements["moments"]}
+        if "class_direction" in measurements:
+            source["class_term"] = fit_class_term(measurements["moments"][:, 0], measurements["class_direction"])
+            moments["class_free"] = shifted(moments["target"], source["class_term"] * measurements["class_direction"])
+        for prefix, values in moments.items():
+            target = Target.fit(values, self.backbone.aligned_widths)
+            source |= {f"{prefix}.{name}": tensor for name, tensor in vars(target).items()}
+        return source
+
+    def source_shapes(self) -> Shapes:
+        features = (sum(self.backbone.aligned_widths),)
+        has_classes = self.backbone.prototypes() is not None
+        shapes: Shapes = {
+            "norm_deviation": (sum(self.layout().values()),),
+            "token_mean": (self.token_width,),
+            "token_deviation": (self.token_width,),
+            **({"class_term": ()} if has_classes else {}),
+        }
+        for prefix in ("target", "class_free") if has_classes else ("target",):
+            shapes |= {f"{prefix}.{f.name}": () if f.name == "noise" else features for f in fields(Target)}
+        return shapes
+
+    # Experts
+
+    def layout(self) -> dict[str, int]:
+        return {key: norm.normalized_shape[0] for key, norm in self.backbone.norms.items()}
+
+    def new_expert(self, parent: Expert | None) -> Expert:
+        deltas = {name: parent.tensors[name] if parent else part.initial() for name, part in self.parts.items()}
+        resume = {
+            "pending_images": torch.tensor(0),
+            "optimizer_steps": torch.tensor(0),
+            "tracked_images": torch.tensor(0),
+            "moments": torch.zeros(2, sum(self.backbone.aligned_widths)),
+        }
+        for name, delta in deltas.items():
+            resume[f"{name}.pending"] = torch.zeros_like(delta)
+            resume[f"{name}.{self.settings.optimizer}"] = torch.zeros(
+                OPTIMIZERS[self.settings.optimizer][1], *delta.shape
+            )
+        return Expert(deltas, resume)
+
+    def accepts(self, expert: Expert) -> bool:
+        counts = [tensor for tensor in expert.resume.values() if not tensor.is_floating_point()]
+        variances = [tensor[1] for name, tensor in expert.resume.items() if name.endswith(".adam")]
+        return all((tensor >= 0).all() for tensor in counts + variances)
+
+    def blend(self, kept: Expert, gone: Expert, share: float) -> Tensors:
+        return {name: kept.tensors[name].lerp(gone.tensors[name], share) for name in self.parts}
+
+    def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
+        return [pair for name, part in self.parts.items() for pair in part.fold(source, expert.tensors[name])]
+
+    # The pass
+
+    def attach(
+        self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], learn: bool
+    ) -> Lesson:
+        adapted = [expert_id in experts for expert_id in ids]
+        if not any(adapted):
+            return lambda logits: {}
+        pupils: dict[int, list[int]] = defaultdict(list)
+        for row, expert_id in enumerate(ids):
+            if learn and adapted[row] and not experts[expert_id].pinned:
+                pupils[expert_id].append(row)
+
+        # One row an image. So a batch of many domains is one pass, and each image gets its own gradient.
+        deltas = {}
+        for name, part in self.parts.items():
+            zero = torch.zeros_like(experts[ids[adapted.index(True)]].tensors[name])
+            rows = [experts[expert_id].tensors[name] if expert_id in experts else zero for expert_id in ids]
+            deltas[name] = torch.stack(rows).to(self.backbone.model.device).requires_grad_(bool(pupils))
+            part.attach(taps, source, deltas[name], adapted)
+        if not pupils:
+            return lambda logits: {}
+        moments = self.backbone.watch(taps)
+        return lambda logits: self._learn(source, experts, pupils, deltas, moments(), logits)
+
+    def _learn(
+        self,
+        source: Tensors,
+        experts: Mapping[int, Expert],
+        pupils: Mapping[int, list[int]],
+        deltas: Tensors,
+        moments: Tensor,
+        logits: Tensor,
+    ) -> dict[int, Expert]:
+        settings = self.settings
+        prefix = "class_free" if settings.class_term else "target"
+        target = Target(*(source[f"{prefix}.{field.name}"] for field in fields(Target)))
+        if settings.class_term and (prototypes := self.backbone.prototypes()) is not None:
+            moments = shifted(moments, float(source["class_term"]) * class_direction(logits, prototypes))
+
+        values = moments.detach().cpu()
+        running, slopes = {}, torch.zeros_like(values)
+        for expert_id, rows in pupils.items():
+            state = experts[expert_id].resume
+            count = int(state["tracked_images"])
+            running[expert_id] = track(state["moments"], count, values[rows], settings.statistics_momentum)
+            slopes[rows] = target.slope(running[expert_id])
+        loss = settings.alignment_weight * (moments * slopes.to(moments.device)).sum()
+        if settings.entropy_weight:
+            loss = loss + settings.entropy_weight * reliable_entropy(logits, settings.entropy_limit).sum()
+        scaled = torch.autograd.grad(LOSS_SCALE * loss, list(deltas.values()))
+        gradients = {name: gradient.cpu() / LOSS_SCALE for name, gradient in zip(deltas, scaled, strict=True)}
+
+        learnt = {}
+        for expert_id, rows in pupils.items():
+            sums = {name: gradient[rows].sum(0) for name, gradient in gradients.items()}
+            expert = self._accumulate(experts[expert_id], target, running[expert_id], sums, len(rows))
+            # An overflow, as half precision can have, costs this lesson and no more.
+            if all(tensor.sum().isfinite() for tensor in (*expert.tensors.values(), *expert.resume.values())):
+                learnt[expert_id] = expert
+        return learnt
+
+    def _accumulate(self, expert: Expert, target: Target, running: Tensor, sums: Tensors, images: int) -> Expert:
+        state = {**expert.resume, "moments": running}
+        for name, more in {"pending_images": images, "tracked_images": images}.items():
+            state[name] = state[name] + more
+        for name, gradient in sums.items():
+            state[f"{name}.pending"] = state[f"{name}.pending"] + gradient
+        expert = replace(expert, resume=state, images=expert.images + images)
+        if state["pending_images"] < self.settings.images_per_step:
+            return expert
+        return self._step(
+            expert, target.excess_gap(running, int(state["tracked_images"]), self.settings.statistics_momentum)
+        )
+
+    def _step(self, expert: Expert, gap: float) -> Expert:
+        state, optimizer = dict(expert.resume), self.settings.optimizer
+        state["optimizer_steps"] = state["optimizer_steps"] + 1
+        directions, descent = {}, 0.0
+        for name in self.parts:
+            gradient = state[f"{name}.pending"] / state["pending_images"]
+            directions[name], state[f"{name}.{optimizer}"] = OPTIMIZERS[optimizer][0](
+                gradient, state[f"{name}.{optimizer}"], int(state["optimizer_steps"]), self.settings
+            )
+            descent += float((gradient * directions[name]).sum())
+            state[f"{name}.pending"] = torch.zeros_like(gradient)
+        state["pending_images"] = torch.tensor(0)
+        rate = step_size(self.settings, Progress(expert.steps, gap, descent))
+        return replace(
+            expert,
+            tensors={name: expert.tensors[name] - rate * directions[name] for name in self.parts},
+            resume=state,
+            steps=expert.steps + 1,
+            first_gap=gap if expert.first_gap is None else expert.first_gap,
+            gap=gap,
+        )

@@ -1,0 +1,75 @@
+"""The contract between the step and a kind of expert."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..backbones.hooks import Taps
+
+Tensors = Mapping[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One expert. Its tensors are fp32, live on the CPU and are never changed in place."""
+
+    tensors: Tensors  # what every saved bank holds
+    resume: Tensors  # what only further learning needs
+    images: int = 0
+    steps: int = 0
+    first_gap: float | None = None
+    gap: float | None = None
+    name: str | None = None
+    pinned: bool = False
+    merged: tuple[int, ...] = ()
+
+
+#: Called with the logits once the pass is over. Returns the experts that learnt, by id.
+Lesson = Callable[[Tensor], dict[int, Expert]]
+
+
+class Learner(ABC):
+    """Measures the source, applies experts in a pass, and updates them after it."""
+
+    @abstractmethod
+    def survey(self, taps: Taps) -> Callable[[Tensor], Tensors]:
+        """Tap a clean pass. Given its logits, the result returns measurements with one row an image."""
+
+    @abstractmethod
+    def fit(self, measurements: Tensors) -> Tensors:
+        """The source's statistics, from all surveys. They serve any settings."""
+
+    @abstractmethod
+    def source_shapes(self) -> Shapes:
+        """The shapes of what `fit` returns."""
+
+    @abstractmethod
+    def layout(self) -> dict[str, int]:
+        """The adapted layers and their widths, in the order of an expert's tensors."""
+
+    @abstractmethod
+    def new_expert(self, parent: Expert | None) -> Expert:
+        """An expert that has seen nothing, and starts from `parent` or from the base model."""
+
+    @abstractmethod
+    def accepts(self, expert: Expert) -> bool:
+        """Whether a loaded expert, of the right shapes and finite, can go on learning."""
+
+    @abstractmethod
+    def blend(self, kept: Expert, gone: Expert, share: float) -> Tensors:
+        """The tensors of two merged experts, with `share` of `gone`."""
+
+    @abstractmethod
+    def attach(
+        self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], learn: bool
+    ) -> Lesson:
+        """Apply each image's expert in the pass under way. An id that is not in `experts` is the base model."""
+
+    @abstractmethod
+    def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
+        """The base model's tensors that the expert changes, each with its new value."""

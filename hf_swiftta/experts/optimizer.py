@@ -1,0 +1,53 @@
+"""Adam, SGD and the step size, as functions of an expert's own state.
+
+`torch.optim` changes tensors in place, and a call that fails must leave them as they were.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..config import Settings
+
+EPSILON = 1e-8
+HALVING_IMAGES = 200  # "age": the step size is halved after this many images, a third after twice as many
+GAP_SHARE = 0.1  # "gap": one step aims to close at most this share of the gap
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a schedule may look at."""
+
+    steps: int  # made so far
+    gap: float  # in excess of chance
+    descent: float  # how fast the loss falls along the step's direction
+
+
+def adam(gradient: Tensor, state: Tensor, step: int, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The direction of the `step`-th step, and the next state: two moments, (2, ...)."""
+    first, second = settings.gradient_momentum, settings.variance_momentum
+    mean, square = state[0].lerp(gradient, 1 - first), state[1].lerp(gradient.square(), 1 - second)
+    direction = mean / (1 - first**step) / ((square / (1 - second**step)).sqrt() + EPSILON)
+    return direction, torch.stack([mean, square])
+
+
+def sgd(gradient: Tensor, state: Tensor, step: int, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The direction of a step, and the next state: the velocity, (1, ...)."""
+    velocity = settings.gradient_momentum * state + gradient
+    return velocity[0], velocity
+
+
+#: Each with the number of state tensors that it keeps.
+OPTIMIZERS = {"adam": (adam, 2), "sgd": (sgd, 1)}
+
+
+def step_size(settings: Settings, progress: Progress) -> float:
+    rate = settings.learning_rate
+    if settings.schedule == "age":
+        return rate / (1 + (progress.steps + 1) * settings.images_per_step / HALVING_IMAGES)
+    if settings.schedule == "gap":
+        return min(rate * min(1.0, progress.gap) ** 0.5, GAP_SHARE * progress.gap / max(progress.descent, EPSILON))
+    return rate

@@ -1,0 +1,72 @@
+"""Whether a group of images is a domain of its own. All distances are squared, in `SourceSpace`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+GROUP_SIZES = (16, 8, 4)  # a strong shift is plain from 4 images; a faint one needs 16
+SMALLEST_HALF = 6
+SMALL_GROUP_PENALTY = 5  # groups are picked for being alike, which flatters the small ones most
+SAME_DIRECTION = 0.35  # far from the source, this share of that distance is still the same domain
+STILL = 0.4  # a group tighter than this may be one scene, seen several times
+
+
+@dataclass(frozen=True)
+class Criterion:
+    separation: float  # the least distance between two domains
+    radius: float  # how far one image may lie from the centre of its domain
+
+    def reach(self, centroid: Tensor) -> float:
+        """How far from a centroid, (D,), an image still belongs to it."""
+        return self.radius + SAME_DIRECTION * float(centroid.square().sum())
+
+    def new_domain(self, points: Tensor, distances: Tensor, centroids: Tensor) -> Tensor | None:
+        """The largest group around the last point that no centroid explains, if there is one.
+
+        points: (N, D); distances: (N,), from each to its nearest centroid; centroids: (K, D).
+        """
+        # Subtracting `distances` ranks by what a point would gain; plain nearness favours bland images.
+        gain = (points - points[-1]).square().sum(1) - distances
+        neighbours = points[gain.argsort(stable=True)[: GROUP_SIZES[0]]]
+        for size in GROUP_SIZES:
+            if size > len(neighbours):
+                continue
+            group = neighbours[:size]
+            centre = group.mean(0)
+            scatter = (group - centre).square().sum(1)
+            spread = float(scatter.sum()) / (size - 1)
+            if self._apart(centre, centroids, spread, 1 / size, size):
+                to_the_rest = scatter * (size / (size - 1)) ** 2
+                if (to_the_rest < torch.cdist(group, centroids).amin(1).square()).all():
+                    return group
+        return None
+
+    def two_domains(self, points: Tensor) -> tuple[Tensor, Tensor] | None:
+        """One expert's points, (N, D), as a larger and a smaller domain, if they are two.
+
+        A centroid midway between two domains is close to both, so `new_domain` cannot free either.
+        """
+        if len(points) < GROUP_SIZES[0]:
+            return None
+        directions = torch.nn.functional.normalize(points - points.mean(0), dim=1)
+        leading = torch.linalg.eigh(directions @ directions.T).eigenvectors[:, -1]
+        side = (leading > 0) == (leading[0] > 0)
+        larger, smaller = sorted((points[side], points[~side]), key=len, reverse=True)
+        if len(smaller) < SMALLEST_HALF:
+            return None
+        spread = sum(float((half - half.mean(0)).square().sum()) for half in (larger, smaller)) / (len(points) - 2)
+        uncertainty = 1 / len(larger) + 1 / len(smaller)
+        apart = self._apart(smaller.mean(0), larger.mean(0)[None], spread, uncertainty, len(smaller))
+        return (larger, smaller) if apart else None
+
+    def _apart(self, centre: Tensor, others: Tensor, spread: float, uncertainty: float, size: int) -> bool:
+        """Is the centre of `size` points further from all `others` than chance and content explain?"""
+        from_source = torch.minimum(centre.square().sum(), others.square().sum(1))
+        distance = float(((others - centre).square().sum(1) - SAME_DIRECTION * from_source).min())
+        chance = spread * uncertainty
+        one_scene = self.radius * max(0.0, 1 - spread / STILL)
+        required = self.separation * (1 + SMALL_GROUP_PENALTY / size) * max(1.0, spread)
+        return distance - chance - one_scene > required

@@ -1,0 +1,1 @@
+"""Banks on disk and on the Hub."""

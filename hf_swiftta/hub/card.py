@@ -1,0 +1,111 @@
+"""A bank's model card. Our part stands between two markers, and whatever else is there is kept."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import yaml
+from huggingface_hub.repocard import RepoCard
+
+from .manifest import Manifest
+
+NAME = "README.md"
+BEGIN = "<!-- swiftta:begin (rewritten by every save; put your own text outside) -->"
+END = "<!-- swiftta:end -->"
+TAGS = ("swiftta", "test-time-adaptation")
+
+
+def read(path: Path) -> str:
+    return path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
+
+
+def updated(existing: str, manifest: Manifest, repo_id: str | None = None, subfolder: str = "") -> bytes:
+    try:
+        metadata, text = ({}, existing)
+        if existing.lstrip().startswith("---"):
+            card = RepoCard(existing)
+            metadata, text = card.data.to_dict(), card.text
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise ValueError(
+            f"The metadata at the top of the existing {NAME} is not valid. Mend it first: {error}"
+        ) from error
+    tags = metadata.get("tags") or []
+    metadata |= {
+        "library_name": "hf-swiftta",
+        "pipeline_tag": manifest.base.task,
+        "tags": list(dict.fromkeys([*(tags if isinstance(tags, list) else [tags]), *TAGS])),
+    }
+    if manifest.base.origin.id:
+        metadata |= {"base_model": manifest.base.origin.id, "base_model_relation": "adapter"}
+
+    ours = f"{BEGIN}\n{_section(manifest, repo_id, subfolder)}\n{END}"
+    start = text.rfind(BEGIN)
+    end = text.find(END, start)
+    if start >= 0 and end >= 0:
+        text = text[:start] + ours + text[end + len(END) :]
+    else:
+        text = f"{text.rstrip()}\n\n{ours}\n"
+    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    return f"---\n{header}---\n\n{text.lstrip(chr(10))}".encode("utf-8", "surrogateescape")
+
+
+def literal(text: object) -> str:
+    """Text that Markdown and HTML both show as it is."""
+    return re.sub(
+        r"[!#$&*<>@\[\\\]`|~]|:(?=/)|(?<![^\W_])_|_(?![^\W_])",
+        lambda match: f"&#{ord(match[0])};",
+        " ".join(str(text).split()),
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A Markdown table of literal text."""
+    lines = [[literal(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def expert_table(manifest: Manifest) -> tuple[list[str], list[list[object]]]:
+    header = ["Expert", "Name", "Images", "Steps", "First gap", "Gap now", "Pinned"]
+    return header, [
+        [
+            *(expert.id, expert.name or "", expert.images, expert.steps),
+            *("" if gap is None else f"{gap:.3f}" for gap in (expert.first_gap, expert.gap)),
+            "yes" if expert.pinned else "",
+        ]
+        for expert in manifest.experts
+    ]
+
+
+def _section(manifest: Manifest, repo_id: str | None, subfolder: str) -> str:
+    origin = manifest.base.origin
+    arguments = [repr(repo_id or "path/to/this/folder")]
+    if subfolder:
+        arguments.append(f"subfolder={subfolder!r}")
+    if not (origin.id or origin.path):
+        arguments.append("base_model='path/to/the/base/model'")
+    base = (
+        f"[{literal(origin.id)}](https://huggingface.co/{origin.id})" if origin.id else "a model that is not on the Hub"
+    )
+    parts = [
+        "# SwiTTA expert bank",
+        f"Test-time adaptation experts for {base} ({literal(manifest.base.architecture)}), learnt without labels by "
+        "`hf-swiftta`. The bank holds deltas and statistics: no base weights, and no images.",
+        "```python\nfrom hf_swiftta import SwiTTAWrapper\n\n"
+        f"model = SwiTTAWrapper.from_pretrained({', '.join(arguments)}, mode='frozen')\n"
+        "print(model.predict('frame.jpg')[0])\n```",
+        "Leave out `mode='frozen'` to go on learning.",
+        "## Calibration",
+        f"{manifest.calibration.images} clean images. {literal(manifest.calibration.credit or '')}".strip(),
+        "## Experts",
+    ]
+    if manifest.experts:
+        parts.append("The gap is how far an expert's features are from the source's; clean images have 0.")
+    parts.append(table(*expert_table(manifest)) if manifest.experts else "None yet.")
+    if manifest.results:
+        rows = [(name, f"{value:.4g}") for name, value in manifest.results.items()]
+        parts += ["## Results", table(["Measure", "Value"], rows)]
+    return "\n\n".join(parts)

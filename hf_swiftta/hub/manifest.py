@@ -1,0 +1,153 @@
+"""`swiftta_config.json`: everything about a bank but its tensors. `docs/bank-format.md` describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..config import MAX_EXPERTS, MAX_STREAMS, Settings, SwiTTAConfig
+from ..experts.bank import MAX_NAME, MERGES_KEPT
+
+NAME = "swiftta_config.json"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 8 * 2**20
+MAX_TENSOR_BYTES = 2**30
+TENSOR_FILE = r"swiftta-(bank|resume)-[0-9a-f]{16}\.safetensors"
+REPO_ID = r"^(\w[\w.-]*/)?\w[\w.-]*$"
+
+_Count = Annotated[int, Field(ge=0, lt=2**53)]
+_Id = Annotated[int, Field(ge=1, lt=2**53)]
+_Name = Annotated[str, Field(max_length=MAX_NAME)]
+_Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Origin(Record):
+    """Where a base model can be had."""
+
+    id: Annotated[str, Field(pattern=REPO_ID, max_length=200)] | None = None
+    commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    path: str | None = None  # never published
+
+
+class BaseRecord(Record):
+    origin: Origin
+    architecture: _Name
+    task: _Name
+    dtype: Annotated[str, Field(pattern=r"^(float64|float32|float16|bfloat16)$")]
+    fingerprint: _Digest
+
+
+class CalibrationRecord(Record):
+    images: _Id
+    credit: Annotated[str, Field(max_length=2000)] | None
+
+
+class ExpertRecord(Record):
+    id: _Id
+    name: _Name | None
+    routed: _Id  # images behind its centroid
+    images: _Count
+    steps: _Count
+    first_gap: Annotated[float, Field(ge=0)] | None
+    gap: Annotated[float, Field(ge=0)] | None
+    pinned: bool
+    merged: Annotated[list[_Id], Field(max_length=MERGES_KEPT)]
+
+
+class FileRecord(Record):
+    name: Annotated[str, Field(pattern=f"^{TENSOR_FILE}$")]
+    bytes: Annotated[int, Field(ge=1, le=MAX_TENSOR_BYTES)]
+    sha256: _Digest
+
+
+class Manifest(Record):
+    format_version: int
+    config: dict[str, Any]
+    base: BaseRecord
+    image_processor: dict[str, Any] | None
+    calibration: CalibrationRecord
+    layout: list[Annotated[list[str | int], Field(min_length=2, max_length=2)]]
+    experts: Annotated[list[ExpertRecord], Field(max_length=MAX_EXPERTS)]
+    next_id: _Id
+    streams: Annotated[list[_Name], Field(max_length=MAX_STREAMS)]
+    results: Annotated[dict[_Name, float], Field(max_length=1000)]
+    tensors: FileRecord
+    resume: FileRecord | None
+
+    @property
+    def files(self) -> list[FileRecord]:
+        return [self.tensors, self.resume] if self.resume else [self.tensors]
+
+    @property
+    def settings(self) -> Settings:
+        config = dataclasses.asdict(SwiTTAConfig(**self.config))
+        if missing := [name for name in config if self.config.get(name) is None]:
+            raise ValueError(f"config has no value for {', '.join(missing)}")
+        return Settings(**config)
+
+    def without_resume_state(self) -> Manifest:
+        return self.model_copy(update={"resume": None, "streams": []})
+
+    def with_origin(self, origin: Origin) -> Manifest:
+        return self.model_copy(update={"base": self.base.model_copy(update={"origin": origin})})
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.model_dump(), indent=2) + "\n").encode()
+
+
+def damaged(where: object, cause: object) -> ValueError:
+    if isinstance(cause, ValidationError):
+        cause = "; ".join(
+            f"{'.'.join(map(str, error['loc']))}: {error['msg']}, got {error['input']!r:.60}"
+            for error in cause.errors()[:5]
+        )
+    return ValueError(f"The bank at {where} is damaged: {cause}. Restore it from a copy, or save it again.")
+
+
+def read(path: Path) -> Manifest:
+    if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
+        raise damaged(path.parent, f"{NAME} has {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}")
+    try:
+        data = json.loads(path.read_bytes(), object_pairs_hook=_once_each)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path.parent, f"{NAME} is not valid JSON ({error})") from error
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise damaged(path.parent, f"{NAME} needs a whole number as format_version, got {version!r:.60}")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The bank at {path.parent} has format version {version}, but this hf-swiftta reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade hf-swiftta."
+        )
+    try:
+        manifest = Manifest.model_validate(data)
+        _check(manifest)
+    except ValueError as error:
+        raise damaged(path.parent, error) from error
+    return manifest
+
+
+def _check(manifest: Manifest) -> None:
+    settings = manifest.settings
+    ids = [expert_id for expert in manifest.experts for expert_id in (expert.id, *expert.merged)]
+    if len(set(ids)) != len(ids) or max(ids, default=0) >= manifest.next_id:
+        raise ValueError(f"expert ids must be distinct and below next_id, {manifest.next_id}")
+    if len(manifest.experts) > settings.max_experts:
+        raise ValueError(f"it has {len(manifest.experts)} experts, but max_experts is {settings.max_experts}")
+    if len(set(manifest.streams)) != len(manifest.streams):
+        raise ValueError("a stream is listed twice")
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {twice[0]!r} stands twice")
+    return dict(pairs)

@@ -1,0 +1,182 @@
+"""Pulling and pushing banks, through huggingface_hub."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from . import card, folder, manifest
+from .format import Package
+from .manifest import Origin
+
+_REMEDIES = {
+    401: "the token is missing or wrong, or there is no such repository. Run `hf auth login`, or pass token=",
+    403: "the token may not do this. Use one with access to this repository",
+    404: "there is no such repository, revision or file. Check the name; a private one needs a token",
+}
+_OFFLINE = "offline mode is on (HF_HUB_OFFLINE or local_files_only)"
+
+
+@dataclass(frozen=True)
+class Access:
+    """The usual arguments of a download."""
+
+    token: str | bool | None = None
+    cache_dir: str | Path | None = None
+    local_files_only: bool = False
+
+    def arguments(self) -> dict[str, Any]:
+        return vars(self)
+
+
+@contextmanager
+def explained(action: str, offline: bool = False) -> Iterator[None]:
+    """Turn whatever the client raises into one `OSError` that says what to do."""
+    try:
+        yield
+    except Exception as error:
+        # The client's transport errors share no base class with its own, and its transport has changed before.
+        if type(error).__module__.partition(".")[0] not in ("huggingface_hub", "httpx", "httpx2"):
+            raise
+        if isinstance(error, errors.HFValidationError):
+            raise ValueError(f"Cannot {action}: it is neither a folder nor a Hub id. {error}") from error
+        raise OSError(f"Cannot {action}: {_cause(error, offline)}.") from error
+
+
+def _cause(error: BaseException, offline: bool) -> str:
+    if offline or hub.is_offline_mode():
+        return f"{_OFFLINE}, and the local cache cannot serve this"
+    cause: BaseException | None = error
+    while cause is not None:
+        if status := getattr(getattr(cause, "response", None), "status_code", None):
+            remedy = _REMEDIES.get(status, "try again later" if status >= 500 else str(cause))
+            return f"the Hub answered {status}: {remedy}"
+        cause = cause.__cause__
+    return f"the Hub cannot be reached ({error})"
+
+
+def resolve(repo_id: str, revision: str | None, access: Access) -> str:
+    """The commit of a revision, so that all files come from one."""
+    with explained(f"load {repo_id!r}", access.local_files_only):
+        return hub.resolve_revision(repo_id, revision=revision, **access.arguments()).resolved
+
+
+def pull(repo_id: str, commit: str, subfolder: str, access: Access) -> Package | None:
+    """The bank in a repository, or None if it holds a base model instead."""
+
+    def download(name: str, limit: int) -> Path:
+        arguments = {"revision": commit, "subfolder": subfolder or None, **access.arguments()}
+        if not _cached(repo_id, commit, subfolder, name, access) and not access.local_files_only:
+            size = hub.hf_hub_download(repo_id, name, dry_run=True, **arguments).file_size
+            if size is not None and size > limit:
+                raise manifest.damaged(repo_id, f"{name} has {size:,} bytes, expected at most {limit:,}")
+        return Path(hub.hf_hub_download(repo_id, name, **arguments))
+
+    with explained(f"load {repo_id!r}", access.local_files_only):
+        try:
+            listed = manifest.read(download(manifest.NAME, manifest.MAX_MANIFEST_BYTES))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.LocalEntryNotFoundError, errors.DryRunError):
+            if _cached(repo_id, commit, subfolder, "config.json", access):
+                return None
+            raise
+        # A path on the publisher's machine means nothing on this one.
+        listed = listed.with_origin(listed.base.origin.model_copy(update={"path": None}))
+        return folder.assemble(listed, lambda record: download(record.name, record.bytes), repo_id)
+
+
+def has(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool:
+    """Whether a repository has a small file, which is then in the cache."""
+    with explained(f"load {repo_id!r}", access.local_files_only):
+        try:
+            hub.hf_hub_download(repo_id, name, revision=commit, subfolder=subfolder or None, **access.arguments())
+        except errors.RemoteEntryNotFoundError:
+            return False
+    return True
+
+
+def _cached(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool:
+    path = str(PurePosixPath(subfolder, name))
+    return isinstance(hub.try_to_load_from_cache(repo_id, path, access.cache_dir, commit), str)
+
+
+def check_token(repo_id: str, token: str | bool | None = None) -> None:
+    """Raise now if a later push is bound to fail."""
+    with explained(f"push to {repo_id!r}"):
+        hub.utils.validate_repo_id(repo_id)
+        if token is None and hub.get_token() is None:
+            raise OSError(f"Cannot push to {repo_id!r}: there is no token. Run `hf auth login`, or set HF_TOKEN.")
+        if hub.whoami(token).get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise OSError(f"Cannot push to {repo_id!r}: the token may only read. Use one that may write.")
+
+
+def push(
+    package: Package,
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    revision: str | None = None,
+    commit_message: str | None = None,
+    create_pr: bool = False,
+    subfolder: str = "",
+    base_model: str | None = None,
+    own_card: str = "",
+) -> hub.CommitInfo:
+    """Upload a bank in one commit, which also deletes the tensor files of the bank that it replaces."""
+    package = replace(package, manifest=package.manifest.with_origin(_public(package.manifest.base.origin, base_model)))
+    api, place = hub.HfApi(token=token, library_name="hf-swiftta"), PurePosixPath(subfolder)
+    if place.is_absolute() or ".." in place.parts:
+        raise ValueError(f"subfolder must lie inside the repository, got {subfolder!r}.")
+
+    def existing(name: str) -> str:
+        try:
+            # Forced, or the client would hide a server error behind a stale cached copy.
+            return card.read(
+                Path(api.hf_hub_download(repo_id, str(place / name), revision=revision, force_download=True))
+            )
+        except errors.RemoteEntryNotFoundError:
+            return ""
+
+    with explained(f"push to {repo_id!r}"):
+        if not (create_pr and api.repo_exists(repo_id)):
+            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if revision and not revision.startswith("refs/") and not api.revision_exists(repo_id, revision):
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        readme = card.updated(existing(card.NAME) or own_card, package.manifest, repo_id, subfolder)
+        files = {record.name: package.files[record.name] for record in package.manifest.files}
+        stale = {match[0] for match in re.finditer(manifest.TENSOR_FILE, existing(manifest.NAME))} - set(files)
+        files |= {card.NAME: readme, manifest.NAME: package.manifest.to_bytes()}
+        operations: list[hub.CommitOperation] = [
+            *(hub.CommitOperationAdd(str(place / name), data) for name, data in files.items()),
+            *(
+                hub.CommitOperationDelete(str(place / name))
+                for name in sorted(stale)
+                if api.file_exists(repo_id, str(place / name), revision=revision)
+            ),
+        ]
+        message = commit_message or f"Save a SwiTTA bank of {len(package.manifest.experts)} experts"
+        return api.create_commit(repo_id, operations, commit_message=message, revision=revision, create_pr=create_pr)
+
+
+def _public(origin: Origin, base_model: str | None) -> Origin:
+    if base_model is not None and base_model != origin.id:
+        if not re.fullmatch(manifest.REPO_ID, base_model) or Path(base_model).is_dir():
+            raise ValueError(f"base_model must be a Hub id, got {base_model!r}. A local path is never published.")
+        return Origin(id=base_model)
+    if origin.id is None:
+        warnings.warn(
+            "The base model has no Hub id, so whoever loads this bank must pass base_model=. "
+            "If it is on the Hub, name it with base_model= when you push.",
+            stacklevel=4,
+        )
+    return Origin(id=origin.id, commit=origin.commit)

@@ -1,0 +1,30 @@
+"""Calibrations that come with the package. Each is a bank with no experts, under `hf_swiftta/sources`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ..backbones.base import Backbone
+from ..engine import Calibration, Engine
+from . import folder, manifest
+from .fingerprint import Fingerprint
+from .format import decode
+
+SOURCES = Path(__file__).parent.parent / "sources"
+_SHAPES_THE_PIXELS = ("size", "do_normalize", "image_mean", "image_std")
+
+
+def calibration_for(
+    backbone: Backbone, fingerprint: Fingerprint, processor: dict[str, Any] | None
+) -> Calibration | None:
+    """Models are recognised by their weights, so a local copy is too. Other preprocessing needs its own statistics."""
+    for path in sorted(SOURCES.glob(f"*/{manifest.NAME}")):
+        listed = manifest.read(path)
+        expected = listed.image_processor or {}
+        same_pixels = processor is None or all(processor.get(key) == expected.get(key) for key in _SHAPES_THE_PIXELS)
+        if listed.base.fingerprint == fingerprint.signs and same_pixels:
+            package = folder.read(path.parent)
+            if package.fingerprint().matches(fingerprint):
+                return decode(package, Engine(backbone, listed.settings)).calibration
+    return None

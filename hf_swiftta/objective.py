@@ -1,0 +1,100 @@
+"""The losses: feature alignment (Eq. 6 and 7) and entropy."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .statistics import running_mean, running_mean_variance
+
+_TINY = 1e-8
+
+
+@dataclass(frozen=True)
+class Target:
+    """The source's statistics of F aligned features.
+
+    An image contributes its moments, (2, F): the features' mean and mean square within that image.
+    """
+
+    mean: Tensor  # (F,)
+    deviation: Tensor  # (F,)
+    weight: Tensor  # (F,): makes the gap free of units, and gives each layer an equal say
+    noise: Tensor  # (): n clean images show a gap of about noise / n
+
+    @classmethod
+    def fit(cls, moments: Tensor, widths: list[int]) -> Target:
+        """Fit to clean images' moments, (images, 2, F). `widths` cuts F into layers."""
+        mean, deviation = mean_and_deviation(moments.mean(0))
+        layers = deviation.split(widths)
+        weight = torch.cat([(1 / (len(layers) * layer.square().sum())).expand_as(layer) for layer in layers])
+        # The delta method, for the mean and for the deviation.
+        wobble = moments[:, 0].var(0) + (moments[:, 1] - 2 * mean * moments[:, 0]).var(0) / (2 * deviation).square()
+        return cls(mean, deviation, weight, (weight * wobble).sum())
+
+    def gap(self, moments: Tensor) -> Tensor:
+        """Eq. 6, relative to the source's variance: (2, F) to ()."""
+        mean, deviation = mean_and_deviation(moments)
+        return (self.weight * ((mean - self.mean).square() + (deviation - self.deviation).square())).sum()
+
+    def excess_gap(self, running: Tensor, count: int, momentum: float) -> float:
+        """The gap of running moments, less what as many clean images would show by chance."""
+        return max(0.0, float(self.gap(running)) - float(self.noise) * running_mean_variance(count, momentum))
+
+    def slope(self, running: Tensor) -> Tensor:
+        """The gap's gradient at the running moments, (2, F).
+
+        An image's loss is its own moments times this slope. So the gap's value comes from many images
+        and its gradient from the present ones, which is what makes a batch of one workable.
+        """
+        with torch.enable_grad():
+            point = running.clone().requires_grad_()
+            return torch.autograd.grad(self.gap(point), point)[0]
+
+
+def mean_and_deviation(moments: Tensor) -> tuple[Tensor, Tensor]:
+    mean, square = moments
+    return mean, (square - mean.square()).clamp_min(_TINY).sqrt()
+
+
+def shifted(moments: Tensor, offset: Tensor) -> Tensor:
+    """The moments, (images, 2, F), of features less an offset an image, (images, F)."""
+    mean, square = moments.unbind(1)
+    return torch.stack([mean - offset, square - offset * (2 * mean - offset)], dim=1)
+
+
+def track(running: Tensor, count: int, moments: Tensor, momentum: float) -> Tensor:
+    """Eq. 7: running moments of `count` images, (2, F), after further images, (images, 2, F)."""
+    for seen, image in enumerate(moments, start=count + 1):
+        running = running_mean(running, image, seen, momentum)
+    return running
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """(images, classes, ...) to (images, ...)."""
+    log_probabilities = logits.float().log_softmax(1)
+    return -(log_probabilities.exp() * log_probabilities).sum(1)
+
+
+def reliable_entropy(logits: Tensor, limit: float) -> Tensor:
+    """Each image's entropy, or 0 where it is over `limit` times the greatest possible: sharpening a guess harms."""
+    values = entropy(logits)
+    return values * (values <= limit * math.log(logits.shape[1]))
+
+
+def class_direction(logits: Tensor, prototypes: Tensor) -> Tensor:
+    """What the predicted class says about the features: (images, classes) and (classes, F) to (images, F).
+
+    A run of one class shifts the features as a new domain would. Aligning them less a multiple
+    of this keeps an expert from learning to hide the class.
+    """
+    return logits.detach().float().softmax(1) @ prototypes
+
+
+def fit_class_term(features: Tensor, directions: Tensor) -> Tensor:
+    """The least-squares multiple of `directions` in `features`, both (images, F)."""
+    centred = directions - directions.mean(0)
+    return (features * centred).sum() / centred.square().sum().clamp_min(_TINY)

@@ -1,0 +1,81 @@
+"""All that a wrapper has learnt, as one value, and how threads take turns to replace it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from .cfa import Contexts
+from .config import STRUCTURAL, Settings
+from .engine import Calibration
+from .experts.bank import Bank
+
+Mode = Literal["adapt", "frozen", "disabled"]
+
+
+@dataclass(frozen=True)
+class State:
+    """Nothing in it is ever changed in place. To hold one is to hold a consistent snapshot."""
+
+    calibration: Calibration | None
+    bank: Bank
+    contexts: Contexts
+
+    def calibrated(self) -> Calibration:
+        if self.calibration is None:
+            raise ValueError(
+                "This model has no calibration: it must first see what clean images look like. Call "
+                'model.calibrate("folder/of/clean/images"). A few hundred are enough, and they need no labels.'
+            )
+        return self.calibration
+
+    def carried_over(self, saved: Settings, settings: Settings) -> State:
+        """This state, which was made under `saved`, as it stands under other settings."""
+        experts = len(self.bank.experts)
+        changed = [name for name in STRUCTURAL if getattr(saved, name) != getattr(settings, name)]
+        if experts and changed:
+            old, new = (", ".join(f"{name}={getattr(s, name)!r}" for name in changed) for s in (saved, settings))
+            raise ValueError(f"This bank's experts were learnt with {old}, and cannot be used with {new}.")
+        if experts > settings.max_experts:
+            raise ValueError(f"This bank has {experts} experts, more than max_experts={settings.max_experts}.")
+        contexts = list(self.contexts.items())[-settings.max_streams :] if saved.cfa == settings.cfa else []
+        return replace(self, bank=self.bank.emptied() if changed else self.bank, contexts=dict(contexts))
+
+
+class Keeper:
+    """Holds the state and the mode. Readers never wait for a learner, and learners take turns."""
+
+    def __init__(self, state: State, mode: Mode) -> None:
+        self.state, self.shared_mode = state, checked_mode(mode)
+        self.writing = threading.RLock()  # held from reading the bank to committing its successor
+        self._committing = threading.Lock()
+        self._thread = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keeper, (self.state, self.shared_mode)
+
+    def commit(self, change: Callable[[State], State]) -> None:
+        """The only place where the state changes."""
+        with self._committing:
+            self.state = change(self.state)
+
+    @property
+    def mode(self) -> Mode:
+        return getattr(self._thread, "mode", None) or self.shared_mode
+
+    @contextmanager
+    def thread_mode(self, mode: Mode) -> Iterator[None]:
+        outer, self._thread.mode = getattr(self._thread, "mode", None), mode
+        try:
+            yield
+        finally:
+            self._thread.mode = outer
+
+
+def checked_mode(mode: Mode) -> Mode:
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode must be one of {get_args(Mode)}, got {mode!r}.")
+    return mode

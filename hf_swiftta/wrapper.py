@@ -1,0 +1,457 @@
+"""The public face: `SwiTTAWrapper`."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from . import cfa
+from .backbones import backbone_for, hooks, take_over
+from .backbones.base import CLASSIFICATION
+from .config import SwiTTAConfig, changed, resolve
+from .engine import Engine, Step
+from .experts.bank import Bank, ExpertSummary, checked_name
+from .hub import folder, loading, remote, shipped
+from .hub.fingerprint import Fingerprint
+from .hub.format import Package, decode, encode
+from .images import ImageLike, batched, calibration_pixels, list_images, load_image, output_size, preprocess
+from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
+from .router import SOURCE
+from .state import Keeper, Mode, State, checked_mode
+
+if TYPE_CHECKING:
+    from huggingface_hub import CommitInfo
+
+DEFAULT_STREAM = "default"
+MAX_CALIBRATION_IMAGES = 4096
+Streams = str | Sequence[str] | None
+
+# `transformers.pipeline` works with the wrapper, but logs an error for any class that is not on its list.
+logging.getLogger("transformers.pipelines.base").addFilter(
+    lambda record: not str(record.msg).startswith("The model 'SwiTTAWrapper' is not supported for image-")
+)
+
+
+class SwiTTAWrapper(nn.Module):
+    """Test-time adaptation around a Hugging Face ViT, DeiT or SegFormer.
+
+    Calling it predicts, then learns. A call either completes or changes nothing, and calls from
+    several threads are safe. The base model is frozen and put in eval mode; its weights never change.
+
+    Args:
+        model: The base model.
+        config: By default, our best method for this architecture.
+        image_processor: Needed by `predict`, and by `calibrate` on images.
+        mode: `"adapt"`, `"frozen"` or `"disabled"`.
+    """
+
+    main_input_name = "pixel_values"
+    input_modalities = ("image",)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: SwiTTAConfig | None = None,
+        *,
+        image_processor: Any = None,
+        mode: Mode = "adapt",
+    ) -> None:
+        super().__init__()
+        backbone = backbone_for(model)
+        with torch.inference_mode(False):
+            self._engine = Engine(backbone, resolve(SwiTTAConfig() if config is None else config, backbone.presets))
+            self._fingerprint = Fingerprint.of(model)
+            calibration = shipped.calibration_for(
+                backbone, self._fingerprint, loading.processor_settings(image_processor)
+            )
+            self._keeper = Keeper(State(calibration, Bank.empty(backbone.descriptor_width), {}), mode)
+        self._origin = loading.origin_of(model)
+        self.model: Any = model
+        self.image_processor = image_processor
+        take_over(backbone)
+        self.eval()
+
+    @classmethod
+    @torch.inference_mode(False)
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        *,
+        config: SwiTTAConfig | None = None,
+        mode: Mode = "adapt",
+        base_model: str | os.PathLike[str] | nn.Module | None = None,
+        dtype: torch.dtype | str | None = None,
+        revision: str | None = None,
+        subfolder: str = "",
+        token: str | bool | None = None,
+        cache_dir: str | Path | None = None,
+        local_files_only: bool = False,
+        **fields: Any,
+    ) -> SwiTTAWrapper:
+        """Load a base model, or a bank together with its base, from a folder or the Hub.
+
+        Args:
+            name_or_path: A Hub id or a folder.
+            config: Replaces a bank's saved config.
+            mode: `"adapt"`, `"frozen"` or `"disabled"`.
+            base_model: For a bank: take the base from here. It must have the same weights.
+            dtype: Of the base model. By default, as saved. Experts and statistics are always fp32.
+            revision, subfolder, token, cache_dir, local_files_only: As in transformers.
+            **fields: Fields of `SwiTTAConfig` to change, such as `cfa="off"`.
+        """
+        checked_mode(mode)
+        SwiTTAConfig(**fields)  # refuses a bad field before anything is downloaded
+        access = remote.Access(token, cache_dir, local_files_only)
+        place = loading.Place.find(name_or_path, revision, subfolder, access)
+        package = place.bank()
+        if package is None:
+            if base_model is not None:
+                raise ValueError(f"base_model= goes with a bank, but {name_or_path} holds none.")
+            model, origin, processor = place.model(dtype), place.origin, place.image_processor()
+        else:
+            processor = loading.processor_from(package)
+            model, origin = loading.base_of(package, base_model, dtype, access)
+        if config is None:
+            config = package.manifest.settings.public() if package else SwiTTAConfig()
+        wrapper = cls(model, changed(config, fields), image_processor=processor, mode=mode)
+        wrapper._origin = origin
+        if package is not None:
+            wrapper._restore(package)
+        return wrapper
+
+    def _restore(self, package: Package) -> None:
+        if not package.fingerprint().matches(self._fingerprint):
+            origin = package.manifest.base.origin
+            raise ValueError(
+                f"The bank at {package.where} was learnt on another base model: the weights of "
+                f"{self.model.name_or_path or 'this one'} do not match its fingerprint. "
+                f"Pass base_model= with the original weights ({origin.id or origin.path or 'not named in the bank'})."
+            )
+        saved = package.manifest.settings
+        state = decode(package, Engine(self._engine.backbone, saved)).carried_over(saved, self._engine.settings)
+        self._keeper.commit(lambda _: state)
+
+    # Calibrating and serving
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether it has source statistics: from `calibrate`, from a bank, or shipped with the package."""
+        return self._keeper.state.calibration is not None
+
+    @torch.inference_mode(False)
+    def calibrate(self, clean: Any, *, reset: bool = False, max_images: int = 512, credit: str | None = None) -> None:
+        """Measure what clean images look like. No labels are needed.
+
+        Args:
+            clean: A folder, PIL images or paths, a Dataset, or pixel batches.
+            reset: Agree to lose the experts, which were learnt against the old calibration.
+            max_images: Use no more: evenly spaced ones if `clean` can be indexed, or else the first.
+            credit: Where the images came from, for the bank's card.
+        """
+        _check_count("max_images", max_images, MAX_CALIBRATION_IMAGES)
+        if credit is not None:
+            checked_name("credit", credit, 2000)
+        with self._keeper.writing:
+            if self.experts and not reset:
+                raise ValueError(
+                    f"This wrapper has {len(self.experts)} experts, learnt against its present calibration. "
+                    "Pass reset=True to calibrate anew and lose them."
+                )
+            images = calibration_pixels(clean, self._preprocess, max_images)
+            batches = map(self._prepare, batched(images, self._engine.backbone.batch_size))
+            calibration = replace(self._engine.calibrate(batches), credit=credit)
+            self._keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
+
+    @torch.inference_mode(False)
+    def forward(self, pixel_values: Tensor, *, stream: Streams = None) -> SwiTTAOutput:
+        """Predict, then learn.
+
+        Args:
+            pixel_values: (images, channels, height, width), from the image processor, in the order seen.
+            stream: A name, or one an image. Each name has its own CFA context; all share the bank.
+        """
+        pixels = self._prepare(pixel_values)
+        logits, frames, ids, novel = self._serve([pixels], _streams(stream, len(pixels)), lambda _, logits: logits)
+        frame_logits = torch.stack(frames)
+        return SwiTTAOutput(
+            logits=frame_logits.clone() if logits is frames else torch.stack(logits).to(self.device),
+            frame_logits=frame_logits,
+            expert_ids=torch.tensor(ids, device=self.device),
+            novel=torch.tensor(novel, device=self.device),
+        )
+
+    @torch.inference_mode(False)
+    def predict(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        stream: Streams = None,
+        top_k: int = 5,
+        batch_size: int | None = None,
+    ) -> list[Classification] | list[Segmentation]:
+        """Predict, then learn, from PIL images or paths. Returns a list with one result an image.
+
+        Args:
+            images: One image, several in the order seen, or a folder.
+            stream: A name, or one an image.
+            top_k: How many classes a classifier lists.
+            batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
+        """
+        batch_size = self._engine.backbone.batch_size if batch_size is None else batch_size
+        _check_count("top_k", top_k)
+        _check_count("batch_size", batch_size)
+        if isinstance(images, (str, os.PathLike)) and Path(images).expanduser().is_dir():
+            images = list_images(images)
+        sources = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+        if not sources:
+            raise ValueError("predict() got no images.")
+        sizes: list[tuple[int, int]] = []
+
+        def pixels() -> Iterator[Tensor]:
+            for image in map(load_image, sources):
+                sizes.append((image.height, image.width))
+                yield self._preprocess(image)
+
+        batches, streams = map(self._prepare, batched(pixels(), batch_size)), _streams(stream, len(sources))
+        if self._engine.backbone.task == CLASSIFICATION:
+            logits, _, ids, novel = self._serve(batches, streams, lambda _, logits: logits)
+            labels = self.config.id2label
+            return [classification(row, labels, top_k, *route) for row, *route in zip(logits, ids, novel, strict=True)]
+        masks, _, ids, novel = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
+        return [Segmentation(mask.numpy(), *route) for mask, *route in zip(masks, ids, novel, strict=True)]
+
+    def _serve(
+        self, batches: Iterable[Tensor], streams: list[str], keep: Callable[[int, Tensor], Tensor]
+    ) -> tuple[list[Tensor], list[Tensor], list[int], list[bool]]:
+        """Run batches and commit once. Returns what `keep` made of each image, after and before CFA, and the routes."""
+        mode, keeper = self.mode, self._keeper
+        frames: list[Tensor] = []
+        ids: list[int] = []
+        novel: list[bool] = []
+        with keeper.writing if mode == "adapt" else nullcontext():
+            start = keeper.state
+            bank = start.bank
+            for pixels in batches:
+                if mode == "disabled":
+                    with torch.no_grad():
+                        step = Step(
+                            self._engine.backbone.logits(pixels), [SOURCE] * len(pixels), [False] * len(pixels), bank
+                        )
+                else:
+                    step = self._engine.step(start.calibrated(), bank, pixels, learn=mode == "adapt")
+                frames += [keep(index, logits) for index, logits in enumerate(step.logits, start=len(frames))]
+                ids += step.ids
+                novel += step.novel
+                bank = step.bank
+
+            aggregate = None if mode == "disabled" else cfa.aggregator(self._engine.settings)
+            on_host = torch.stack(frames).cpu().unbind() if aggregate else ()
+            results = frames
+
+            def advance(state: State) -> State:
+                nonlocal results
+                contexts = state.contexts
+                if aggregate:
+                    results, contexts = aggregate(contexts, on_host, streams)
+                return State(state.calibration, bank if mode == "adapt" else state.bank, contexts)
+
+            keeper.commit(advance)
+        return results, frames, ids, novel
+
+    def _preprocess(self, image: Image.Image) -> Tensor:
+        if self.image_processor is None:
+            raise ValueError(
+                "This wrapper has no image processor, so it takes only pixel_values. "
+                "Set model.image_processor, or pass image_processor= when you wrap the model."
+            )
+        return preprocess(self.image_processor, image, self.config.num_channels)
+
+    def _prepare(self, pixels: Tensor) -> Tensor:
+        if self.model.training:
+            self.model.eval()
+        return self._engine.backbone.prepare(pixels, output_size(self.image_processor))
+
+    # Modes
+
+    @property
+    def mode(self) -> Mode:
+        """`"adapt"`, `"frozen"` or `"disabled"`. Setting it holds for all threads; `.eval()` does not change it."""
+        return self._keeper.mode
+
+    @mode.setter
+    def mode(self, mode: Mode) -> None:
+        self._keeper.shared_mode = checked_mode(mode)
+
+    def frozen(self) -> AbstractContextManager[None]:
+        """In this thread: route, apply experts and CFA, but leave the bank as it is."""
+        return self._keeper.thread_mode("frozen")
+
+    def disabled(self) -> AbstractContextManager[None]:
+        """In this thread: the base model, bit for bit."""
+        return self._keeper.thread_mode("disabled")
+
+    def train(self, mode: bool = True) -> SwiTTAWrapper:
+        """Changes nothing that matters: the base model's dropout stays off."""
+        self.training = mode
+        return self
+
+    # Experts
+
+    @property
+    def experts(self) -> tuple[ExpertSummary, ...]:
+        """Read-only summaries, the oldest first."""
+        return self._keeper.state.bank.summaries()
+
+    def name_expert(self, expert_id: int, name: str | None) -> None:
+        """Give an expert a name, for cards and reports."""
+        name = None if name is None else checked_name("An expert's name", name)
+        self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), name=name)))
+
+    def pin_expert(self, expert_id: int, pinned: bool = True) -> None:
+        """Keep an expert as it is: it serves its domain, but does not learn, move or merge."""
+        self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), pinned=bool(pinned))))
+
+    def drop_expert(self, expert_id: int) -> None:
+        """Forget an expert. If its domain comes back, that gets a new one."""
+        self._change_bank(lambda bank: bank.without(expert_id))
+
+    @torch.inference_mode(False)
+    def _change_bank(self, change: Callable[[Bank], Bank]) -> None:
+        with self._keeper.writing:
+            self._keeper.commit(lambda state: replace(state, bank=change(state.bank)))
+
+    @torch.inference_mode(False)
+    def reset(self, *, stream: str | None = None) -> None:
+        """Forget all experts and contexts, but keep the calibration. With `stream`, forget that context alone."""
+        if stream is None:
+            with self._keeper.writing:
+                self._keeper.commit(lambda state: State(state.calibration, state.bank.emptied(), {}))
+        else:
+            checked_name("A stream's name", stream)
+            self._keeper.commit(
+                lambda state: replace(state, contexts={name: c for name, c in state.contexts.items() if name != stream})
+            )
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def export_expert(self, expert_id: int) -> Any:
+        """A plain transformers model with one expert folded in. It has no router and no CFA."""
+        state = self._keeper.state
+        folded = self._engine.learner.fold(state.calibrated().source, state.bank.get(expert_id))
+        copies: dict[int, Any] = {}
+        exported = copy.deepcopy(self.model, copies)
+        for tensor, value in folded:
+            copies[id(tensor)].copy_(value)
+        hooks.uninstall(exported)
+        return exported.requires_grad_()
+
+    # Saving
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        *,
+        resume_state: bool = True,
+        results: Mapping[str, float] | None = None,
+    ) -> None:
+        """Save the bank, atomically. Other files in the folder are left alone.
+
+        Args:
+            save_directory: Made if need be.
+            resume_state: Also save optimisers, pending gradients and contexts, so that learning resumes exactly.
+            results: Figures for the card, by name.
+        """
+        folder.write(Path(save_directory).expanduser(), self._package(resume_state, results))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        resume_state: bool = False,
+        results: Mapping[str, float] | None = None,
+        base_model: str | None = None,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        commit_message: str | None = None,
+        create_pr: bool = False,
+        subfolder: str = "",
+    ) -> CommitInfo:
+        """Upload the bank in one commit. Base weights and images are never uploaded.
+
+        Args:
+            repo_id: Made if need be.
+            resume_state, results: As in `save_pretrained`.
+            base_model: The base's Hub id, if it was loaded from a folder.
+            private, token, revision, commit_message, create_pr, subfolder: As in huggingface_hub.
+        """
+        return remote.push(
+            self._package(resume_state, results),
+            repo_id,
+            base_model=base_model,
+            private=private,
+            token=token,
+            revision=revision,
+            commit_message=commit_message,
+            create_pr=create_pr,
+            subfolder=subfolder,
+        )
+
+    def _package(self, resume_state: bool, results: Mapping[str, float] | None) -> Package:
+        return encode(
+            self._keeper.state,
+            self._engine,
+            origin=self._origin,
+            fingerprint=self._fingerprint,
+            image_processor=loading.processor_settings(self.image_processor),
+            resume_state=resume_state,
+            results=results or {},
+        )
+
+    # What transformers expects of a model
+
+    @property
+    def swiftta_config(self) -> SwiTTAConfig:
+        """The config in force, with every field filled in."""
+        return self._engine.settings.public()
+
+    @property
+    def config(self) -> Any:
+        """The base model's config."""
+        return self.model.config
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
+
+    def can_generate(self) -> bool:
+        return False
+
+
+def _streams(stream: Streams, images: int) -> list[str]:
+    if stream is None or isinstance(stream, str):
+        stream = [DEFAULT_STREAM if stream is None else stream] * images
+    if not isinstance(stream, Sequence):
+        raise TypeError(f"stream must be a name or a list of names, got {stream!r}.")
+    if len(stream) != images:
+        raise ValueError(f"stream has {len(stream)} names for {images} images. Give one name, or one an image.")
+    return [checked_name("A stream's name", name) for name in stream]
+
+
+def _check_count(name: str, value: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or value < 1 or value > (most or value):
+        raise ValueError(f"{name} must be a whole number from 1{f' to {most}' if most else ''}, got {value!r}.")
