@@ -1,0 +1,1 @@
+"""Streams, data, baselines, metrics and reports for the recipes. Needs the `recipes` extra; not public API."""

@@ -1,0 +1,106 @@
+"""What the recipes share: flags, the accelerator, and the files that a run leaves."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import platform
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+
+from ..arguments import field_value
+from ..hub import folder, remote
+from ..hub.format import Package
+
+_PACKAGES = ("hf-swiftta", "torch", "transformers", "accelerate", "datasets", "evaluate", "pillow", "numpy")
+
+
+def add_common_flags(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
+    parser.add_argument(
+        "--methods", nargs="+", choices=methods, default=["swiftta"], help="source is always run (default: swiftta)"
+    )
+    parser.add_argument(
+        "--set",
+        action="extend",
+        nargs="+",
+        type=field_value,
+        default=[],
+        metavar="METHOD.FIELD=VALUE",
+        help="change a method's setting, such as swiftta.learning_rate=0.01",
+    )
+    parser.add_argument("--resume", action="store_true", help="go on from what --output holds")
+    parser.add_argument("--push-to-hub", metavar="REPO_ID", help="push the run's bank, with its results, to the Hub")
+
+
+def method_fields(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """Each method to run, the unadapted model first, with the fields that `--set` changes."""
+    fields: dict[str, dict[str, Any]] = {name: {} for name in ("source", *args.methods)}
+    for key, value in args.set:
+        method, _, field = key.partition(".")
+        if method not in fields or not field:
+            raise ValueError(f"--set {key}: write METHOD.FIELD=VALUE, with a method from --methods {list(fields)[1:]}.")
+        fields[method][field] = value
+    return fields
+
+
+def bank_method(args: argparse.Namespace) -> str | None:
+    """The method whose bank the run keeps. With `--push-to-hub`, checks now what a push will need."""
+    name = next((name for name in ("swiftta", "swiftta-paper") if name in args.methods), None)
+    if args.push_to_hub:
+        if name is None:
+            raise ValueError("--push-to-hub needs a bank to push. Add swiftta or swiftta-paper to --methods.")
+        remote.check_token(args.push_to_hub)
+    return name
+
+
+def publish(args: argparse.Namespace, bank: Package, results: Mapping[str, float]) -> None:
+    """Write the run's bank with its results on the card, and push it if that was asked for."""
+    bank = Package(bank.manifest.model_copy(update={"results": dict(results)}), bank.files)
+    if args.output:
+        folder.write(args.output / "bank", bank)
+    if args.push_to_hub:
+        print(remote.push(Package(bank.manifest.without_resume_state(), bank.files), args.push_to_hub).commit_url)
+
+
+def accelerator() -> Accelerator:
+    # Processes meet only at the end, and one may have hours of work more than another.
+    return Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(days=7))])
+
+
+def job_name(method: str, *identity: object) -> str:
+    """A folder name that changes with everything that a job's result depends on."""
+    return f"{method}-{hashlib.sha256(json.dumps(identity, default=str, sort_keys=True).encode()).hexdigest()[:12]}"
+
+
+def write_results(args: argparse.Namespace, state: Accelerator, results: Mapping[str, Any], report: str) -> None:
+    args.output.mkdir(parents=True, exist_ok=True)
+    device = torch.cuda.get_device_name(state.device) if state.device.type == "cuda" else state.device.type
+    run = {
+        "settings": vars(args),
+        "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in _PACKAGES}},
+        "hardware": {
+            "device": device,
+            "processes": state.num_processes,
+            "threads": torch.get_num_threads(),
+            "mixed_precision": state.mixed_precision,
+        },
+    }
+    text = json.dumps(run | dict(results), indent=2, default=str, allow_nan=False)
+    folder.write_atomically(args.output / "results.json", (text + "\n").encode())
+    folder.write_atomically(args.output / "report.md", (report + "\n").encode())
+
+
+def run(main: Callable[[], None]) -> None:
+    """Bad input ends a recipe with its message, and no traceback."""
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"{Path(sys.argv[0]).name}: {error}")
