@@ -109,6 +109,13 @@ def output_size(processor: Any) -> tuple[int, int] | None:
     return (size["height"], size["width"]) if size is not None and size.get("height") else None
 
 
+def resize(processor: Any, height: int, width: int) -> None:
+    """Make a processor give this size, with no crop."""
+    processor.do_resize, processor.size = True, type(processor.size)(height=height, width=width)
+    if getattr(processor, "do_center_crop", False):
+        processor.do_center_crop = False
+
+
 def spread(items: Sequence[T], most: int) -> Iterator[T]:
     """At most `most` items, evenly spaced."""
     count = min(most, len(items))

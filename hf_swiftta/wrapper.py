@@ -223,7 +223,7 @@ class SwiTTAWrapper(nn.Module):
                 yield self._preprocess(image)
 
         batches, streams = map(self._prepare, batched(pixels(), batch_size)), _streams(stream, len(sources))
-        if self._engine.backbone.task == CLASSIFICATION:
+        if self.task == CLASSIFICATION:
             logits, _, ids, novel = self._serve(batches, streams, lambda _, logits: logits)
             labels = self.config.id2label
             return [classification(row, labels, top_k, *route) for row, *route in zip(logits, ids, novel, strict=True)]
@@ -424,6 +424,11 @@ class SwiTTAWrapper(nn.Module):
     def swiftta_config(self) -> SwiTTAConfig:
         """The config in force, with every field filled in."""
         return self._engine.settings.public()
+
+    @property
+    def task(self) -> str:
+        """`"image-classification"` or `"image-segmentation"`, as `transformers.pipeline` names them."""
+        return self._engine.backbone.task
 
     @property
     def config(self) -> Any:

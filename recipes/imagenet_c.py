@@ -16,11 +16,11 @@ from PIL import Image
 from torch import Tensor
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.arguments import positive
 from hf_swiftta.benchmark import classification, imagenet, launch, methods
-from hf_swiftta.benchmark.corruptions import CLEAN, EXTRA, SIDE, STANDARD, centre_crop
+from hf_swiftta.benchmark.corruptions import CLEAN, EXTRA, STANDARD, centre_crop
+from hf_swiftta.cli.arguments import positive
 from hf_swiftta.hub import folder
-from hf_swiftta.images import list_images, load_image, output_size, preprocess, spread
+from hf_swiftta.images import list_images, load_image, output_size, preprocess, resize, spread
 
 
 def parse() -> argparse.Namespace:
@@ -74,9 +74,9 @@ def main() -> None:
         wrapper = SwiTTAWrapper.from_pretrained(args.model, config=config).to(accelerator.device)
         if wrapper.config.num_labels != len(imagenet.WNIDS):
             raise ValueError(f"{args.model} has {wrapper.config.num_labels} classes, but ImageNet has 1,000.")
-        if output_size(wrapper.image_processor) == (SIDE, SIDE) and wrapper.image_processor.do_center_crop:
-            # The stream's images are cropped already.
-            wrapper.image_processor.size = wrapper.image_processor.crop_size
+        if (size := output_size(wrapper.image_processor)) is None:
+            raise ValueError(f"{args.model} needs a preprocessor_config.json that gives a height and a width.")
+        resize(wrapper.image_processor, *size)  # the stream's images are cropped already
         return wrapper
 
     # Everything that can be refused is, before the first image.

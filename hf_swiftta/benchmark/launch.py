@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from ..arguments import field_value
+from ..cli.arguments import field_value
 from ..hub import folder, remote
 from ..hub.format import Package
 

@@ -1,0 +1,189 @@
+"""The `swiftta` command's flags, and its short subcommands."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .. import __version__
+from ..hub import card, folder, loading, manifest, remote
+from ..hub.format import Package
+from ..images import resize
+from ..wrapper import SwiTTAWrapper
+from . import run
+from .arguments import field_value, positive
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="swiftta", description="Test-time adaptation for Hugging Face vision models.")
+    top.add_argument("--version", action="version", version=__version__)
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    hub = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    hub.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    hub.add_argument("--subfolder", default="", help="where the bank lies in its repository")
+
+    model = argparse.ArgumentParser(add_help=False, parents=[hub])
+    add = model.add_argument
+    add("model", metavar="MODEL_OR_BANK", help="a Hub id or a folder")
+    add("--base-model", help="take a bank's base model from this Hub id or folder")
+    add("--size", nargs=2, type=positive, metavar=("H", "W"), help="resize images to this, not to the model's own size")
+    add("--device", help="such as cpu or cuda:1 (default: a CUDA GPU if there is one)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
+    add("--set", action="append", type=field_value, default=[], metavar="FIELD=VALUE", help="such as cfa=off")
+
+    def command(name: str, does: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        # Abbreviations are off: a later flag could make one ambiguous, and break a script.
+        return commands.add_parser(name, help=does, description=does, parents=parents, allow_abbrev=False)
+
+    sub = command("calibrate", "measure clean images, and save a bank with no experts yet", model)
+    sub.add_argument("clean", metavar="CLEAN", help="a folder of clean images; no labels are needed")
+    sub.add_argument("-o", "--output", type=Path, required=True, help="the bank's folder")
+    sub.add_argument("--max-images", type=positive, default=512, help="evenly spaced (default: 512)")
+    sub.add_argument("--credit", help="where the images came from, for the card")
+    sub.add_argument("--reset", action="store_true", help="agree to lose the experts of MODEL_OR_BANK or --output")
+    sub.set_defaults(act=_calibrate)
+
+    sub = command("run", "adapt to a folder or a video; write predictions, the bank and a report", model)
+    add = sub.add_argument
+    add("input", type=Path, metavar="INPUT", help="a folder of images, a video or one image")
+    add("-o", "--output", type=Path, default=Path("swiftta-run"), help="a folder (default: %(default)s)")
+    add("--overwrite", action="store_true", help="replace an earlier run in --output")
+    add("--calibrate", metavar="CLEAN", help="calibrate on this folder first")
+    add("--mode", choices=("adapt", "frozen", "disabled"), default="adapt")
+    add("--format", choices=("csv", "jsonl"), default="csv", help="of the predictions (default: csv)")
+    add("--stream", help="the name of the CFA context")
+    add("--top-k", type=positive, default=5, help="classes listed in JSON Lines (default: 5)")
+    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
+    add("--save-every", type=positive, default=1000, metavar="FRAMES", help="between saves (default: 1000)")
+    sub.set_defaults(act=_run)
+
+    sub = command("inspect", "check a bank's files and list its experts; the base model is not needed", hub)
+    sub.add_argument("bank", metavar="BANK", help="a Hub id or a folder")
+    sub.add_argument("--json", action="store_true", help="print the manifest")
+    sub.set_defaults(act=_inspect)
+
+    sub = command("push", "upload a bank's own files to the Hub, in one commit", hub)
+    add = sub.add_argument
+    add("bank", type=Path, metavar="BANK", help="a folder")
+    add("repo_id", metavar="REPO_ID", help="such as me/dock-cameras")
+    add("--base-model", help="the base's Hub id, if it was loaded from a folder")
+    add("--resume-state", action="store_true", help="also upload what learning needs to resume exactly")
+    add("--private", action="store_const", const=True)
+    add("--token", help="default: HF_TOKEN, or the one from `hf auth login`")
+    add("--commit-message")
+    add("--create-pr", action="store_true")
+    sub.set_defaults(act=_push)
+
+    sub = command("demo", "adapt ViT-B to a few photos under changing corruptions; needs the recipes extra")
+    sub.add_argument("--images", type=Path, help="a folder of your own clean photos (default: scikit-image's)")
+    sub.add_argument("-o", "--output", type=Path, default=Path("outputs/demo"), help="default: %(default)s")
+    sub.set_defaults(act=_demo)
+    return top
+
+
+def _load(args: argparse.Namespace) -> SwiTTAWrapper:
+    try:
+        device = torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"Cannot use --device {args.device}: {error}") from error
+    where = {"revision": args.revision, "subfolder": args.subfolder, "base_model": args.base_model}
+    model = SwiTTAWrapper.from_pretrained(args.model, dtype=args.dtype, **where, **dict(args.set)).to(device)
+    if model.image_processor is None:
+        raise ValueError(f"{args.model} has no image processor. Add the model's preprocessor_config.json to it.")
+    if args.size:
+        resize(model.image_processor, *args.size)
+    return model
+
+
+def _calibrate(args: argparse.Namespace) -> int:
+    there = args.output / manifest.NAME
+    model = _load(args)
+    if not args.reset and (model.experts or (there.exists() and manifest.read(there).experts)):
+        raise ValueError(f"{args.model if model.experts else args.output} has experts. Pass --reset to lose them.")
+    model.calibrate(args.clean, reset=True, max_images=args.max_images, credit=args.credit)
+    model.save_pretrained(args.output, resume_state=False)
+    print(f"Saved a calibrated bank in {args.output}")
+    return 0
+
+
+def _run(args: argparse.Namespace) -> int:
+    footage = run.prepare(args)
+    model = _load(args)
+    if args.calibrate and model.experts:
+        raise ValueError(f"{args.model} is calibrated and has experts. Leave out --calibrate.")
+    if args.calibrate:
+        model.calibrate(args.calibrate)
+    if not model.is_calibrated and args.mode != "disabled":
+        raise ValueError(f"{args.model} has no calibration. Add --calibrate FOLDER_OF_CLEAN_IMAGES.")
+    model.mode = args.mode
+    return run.run(model, footage, args)
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    package = loading.Place.find(args.bank, args.revision, args.subfolder, remote.Access()).bank()
+    if package is None:
+        raise ValueError(f"{args.bank} holds no bank: it has no {manifest.NAME}.")
+    listed = package.manifest
+    if args.json:
+        print(json.dumps(listed.model_dump(), indent=2))
+        return 0
+    origin, settings = listed.base.origin, listed.settings
+    lines = [
+        f"Base model:   {origin.id or origin.path or 'not named'} ({listed.base.architecture}, {listed.base.dtype})",
+        f"Calibration:  {listed.calibration.images} clean images",
+        f"Method:       preset {settings.preset}, router {settings.router}, CFA {settings.cfa}",
+        f"Files:        {sum(record.bytes for record in listed.files) / 1e6:.1f} MB, format {listed.format_version}, "
+        f"{'with' if listed.resume else 'without'} resume state",
+        f"Experts:      {len(listed.experts)} of at most {settings.max_experts}",
+    ]
+    if listed.experts:
+        lines += ["", *card.table(*card.expert_table(listed), escape=run.printable).split("\n")]
+    print(*map(run.printable, lines), sep="\n")
+    return 0
+
+
+def _push(args: argparse.Namespace) -> int:
+    package = folder.read(args.bank)
+    if not args.resume_state:
+        package = Package(package.manifest.without_resume_state(), package.files)
+    passed_on = ("private", "token", "revision", "commit_message", "create_pr", "subfolder", "base_model")
+    commit = remote.push(
+        package,
+        args.repo_id,
+        own_card=card.read(args.bank / card.NAME),
+        **{name: vars(args)[name] for name in passed_on},
+    )
+    print(commit.pr_url or commit.commit_url)
+    return 0
+
+
+def _demo(args: argparse.Namespace) -> int:
+    try:
+        from ..benchmark import demo
+
+        demo.run(args.images, args.output)
+    except ImportError as error:
+        raise ValueError(
+            f"The demo needs the `recipes` extra, and on a headless machine opencv-python-headless: {error}"
+        ) from error
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"swiftta: warning: {message}", file=sys.stderr)
+        try:
+            return int(args.act(args))
+        except (ValueError, TypeError, OSError) as error:
+            print(f"swiftta: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130

@@ -1,0 +1,48 @@
+"""Colours for masks."""
+
+from __future__ import annotations
+
+import colorsys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+#: Cityscapes' classes in the order of their train ids, with their customary colours.
+CITYSCAPES = {
+    "road": (128, 64, 128),
+    "sidewalk": (244, 35, 232),
+    "building": (70, 70, 70),
+    "wall": (102, 102, 156),
+    "fence": (190, 153, 153),
+    "pole": (153, 153, 153),
+    "traffic light": (250, 170, 30),
+    "traffic sign": (220, 220, 0),
+    "vegetation": (107, 142, 35),
+    "terrain": (152, 251, 152),
+    "sky": (70, 130, 180),
+    "person": (220, 20, 60),
+    "rider": (255, 0, 0),
+    "car": (0, 0, 142),
+    "truck": (0, 0, 70),
+    "bus": (0, 60, 100),
+    "train": (0, 80, 100),
+    "motorcycle": (0, 0, 230),
+    "bicycle": (119, 11, 32),
+}
+
+
+def distinct_colour(index: int) -> tuple[int, ...]:
+    """Neighbouring indices get hues far apart."""
+    return tuple(
+        round(255 * part)
+        for part in colorsys.hsv_to_rgb((0.97 + 0.618 * index) % 1, 0.7, 0.85 - 0.15 * (index % 3 == 0))
+    )
+
+
+def overlay(image: Image.Image, mask: np.ndarray[Any, Any], labels: Sequence[str]) -> Image.Image:
+    """An RGB image under its mask. An id beyond the labels, as an ignored pixel has, is black."""
+    colours = [CITYSCAPES.get(label) or distinct_colour(index) for index, label in enumerate(labels)]
+    painted = np.array([*colours, (0, 0, 0)], dtype=np.uint8)[np.minimum(mask, len(labels), dtype=np.int32)]
+    return Image.blend(image, Image.fromarray(painted), 0.65)

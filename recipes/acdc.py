@@ -1,0 +1,192 @@
+"""Adapt a Cityscapes SegFormer to ACDC's fog, night, rain and snow, and compare it with the unadapted model.
+
+accelerate launch recipes/acdc.py --data ACDC_DIR --source CITYSCAPES_DIR
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import warnings
+from pathlib import Path
+
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.backbones.base import SEGMENTATION
+from hf_swiftta.benchmark import acdc, launch, methods, segmentation_plots, segmentation_report
+from hf_swiftta.benchmark.segmentation import Job, Tally
+from hf_swiftta.benchmark.segmentation_report import Outcome
+from hf_swiftta.benchmark.streams import DOMAIN_SETTINGS
+from hf_swiftta.cli.arguments import positive
+from hf_swiftta.hub import folder
+from hf_swiftta.hub.format import Package
+from hf_swiftta.images import preprocess, resize, spread
+
+B5 = "nvidia/segformer-b5-finetuned-cityscapes-1024-1024"
+PUBLISHED_MIOU, FULL_SET = 56.7, 1600  # unadapted B5, on the train split at 960 x 540
+LONGEST_SIDE = 960
+CALIBRATION_FRAMES = 200
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--data", type=Path, required=True, help="the folder into which ACDC's two archives were unzipped")
+    add("--model", default=B5, help="default: %(default)s")
+    add("--source", type=Path, help="Cityscapes, or any folder of clean frames (default: ACDC's own _ref frames)")
+    add("--protocol", choices=("cotta", "paper"), default="cotta", help="the continual order, or Table 3's settings")
+    add("--settings", nargs="+", choices=DOMAIN_SETTINGS, help="with --protocol paper: only these domain settings")
+    add("--size", nargs=2, type=positive, metavar=("H", "W"), help="default: shrunk to 960 wide, so 540 960 for ACDC")
+    add("--rounds", type=positive, default=3)
+    add("--split", choices=("train", "val", "test"), default="train")
+    add("--limit", type=positive, help="use only this many frames of each condition, and at most 16 to calibrate")
+    add("--seeds", nargs="+", type=int, default=[0], help="of the paper protocol's order, and of CoTTA's restoring")
+    add("--output", type=Path, default=Path("outputs/acdc"), help="default: %(default)s")
+    add("--save-every", type=float, default=300, metavar="SECONDS", help="between checkpoints (default: 300)")
+    launch.add_common_flags(parser, [*methods.BASELINES, *methods.OURS])
+    args = parser.parse_args()
+    if args.settings and args.protocol != "paper":
+        parser.error("--settings goes with --protocol paper")
+    if min(args.seeds) < 0:
+        parser.error("--seeds cannot be negative")
+    return args
+
+
+def input_size(asked: list[int] | None, frame: Path) -> list[int]:
+    with Image.open(frame) as image:
+        height, width = image.height, image.width
+    if asked is None:
+        return [round(side * min(1, LONGEST_SIDE / max(height, width))) for side in (height, width)]
+    if (asked[0] - asked[1]) * (height - width) < 0:
+        warnings.warn(
+            f"--size {asked[0]} {asked[1]} looks swapped: it is height, then width, and the frames are "
+            f"{height} high and {width} wide.",
+            stacklevel=1,
+        )
+    return asked
+
+
+class Experiment:
+    """Everything that can be refused is refused here, before the first frame."""
+
+    def __init__(self, args: argparse.Namespace, accelerator: Accelerator) -> None:
+        self.args, self.accelerator = args, accelerator
+        self.fields, self.banked = launch.method_fields(args), launch.bank_method(args)
+        self.frames = acdc.find_frames(args.data, args.split, args.limit)
+        args.size = input_size(args.size, self.frames[0].image)
+        self.clean: list[Path] = []
+        self.notes = [f"{args.model}: {len(self.frames)} {args.split} frames at {args.size[1]} x {args.size[0]}."]
+        if self.banked:
+            paths, kind = acdc.clean_frames(args.data, args.source, args.split)
+            self.clean = list(spread(paths, 16 if args.limit else CALIBRATION_FRAMES))
+            self.notes.append(f"Calibrated on {len(self.clean)} {kind}.")
+        self.processor = self.load(SwiTTAConfig()).image_processor
+        for name, fields in self.fields.items():
+            methods.build(name, fields, 0, self.load)
+        acdc.check_labels(self.frames)
+
+        if args.protocol == "cotta":
+            streams = [(acdc.continual(self.frames, args.rounds), seed) for seed in args.seeds]
+        else:
+            settings = args.settings or DOMAIN_SETTINGS
+            streams = [(acdc.unitta(self.frames, s, args.rounds, seed), seed) for s in settings for seed in args.seeds]
+        self.runs = [(route, seed, self.job(name, route, seed)) for route, seed in streams for name in self.fields]
+
+    def load(self, config: SwiTTAConfig) -> SwiTTAWrapper:
+        wrapper = SwiTTAWrapper.from_pretrained(self.args.model, config=config).to(self.accelerator.device)
+        if wrapper.task != SEGMENTATION or wrapper.image_processor is None:
+            raise ValueError(f"{self.args.model} is not a SegFormer with a preprocessor_config.json. Change --model.")
+        acdc.check_classes(self.args.model, wrapper.config.id2label)
+        resize(wrapper.image_processor, *self.args.size)
+        return wrapper
+
+    def job(self, method: str, route: acdc.Route, seed: int) -> Job:
+        """Runs that are bound to give the same result share one job."""
+        route = acdc.continual(self.frames, 1) if method == "source" else route
+        seed = seed if methods.is_random(method) else 0
+        own = (self.fields[method], [path.name for path in self.clean] if method in methods.OURS else None)
+        data = ([frame.image.parts[-4:] for frame in self.frames], self.args.size, self.accelerator.mixed_precision)
+        name = launch.job_name(method, self.args.model, data, route, seed, own)
+        return Job(method, route, seed, self.args.output / "jobs" / name)
+
+    def convert(self, image: Image.Image) -> Tensor:
+        return preprocess(self.processor, image).to(self.accelerator.device)
+
+    def run(self) -> tuple[dict[str, Tally], Package | None]:
+        """This process's share of the jobs; then everyone's tallies by job, and the first route's bank."""
+        accelerator = self.accelerator
+        jobs = sorted({job.folder: job for *_, job in self.runs}.values(), key=lambda job: job.method != "source")
+        mine = jobs[accelerator.process_index :: accelerator.num_processes]
+        for job in [] if self.args.resume else mine:
+            shutil.rmtree(job.folder, ignore_errors=True)
+        kept = next((job for job in jobs if job.method == self.banked), None)
+        data, done = acdc.dataset(self.frames), []
+        total, start = sum(len(job.route.frames) for job in mine), sum(job.tally().position for job in mine)
+        with tqdm(total=total, initial=start, unit="frame", position=accelerator.local_process_index) as progress:
+            for job in mine:
+                progress.set_description(f"{job.method} {job.route.setting}")
+                if (position := job.tally().position) < len(job.route.frames):
+                    method = methods.build(job.method, self.fields[job.method], job.seed, self.load)
+                    with accelerator.autocast():
+                        if isinstance(method, methods.SwiTTA) and position == 0:
+                            method.wrapper.calibrate(self.clean)
+                        job.run(method, self.frames, data, self.convert, progress, self.args.save_every)
+                tally = job.tally()
+                if job.method == "source" and (warning := self.far_from_published(job, tally)):
+                    warnings.warn(warning, stacklevel=1)
+                done.append((job.folder.name, tally, folder.read(job.state_folder(tally)) if job is kept else None))
+        done = gather_object(done)
+        return {name: tally for name, tally, _ in done}, next((bank for *_, bank in done if bank), None)
+
+    def far_from_published(self, job: Job, tally: Tally) -> str | None:
+        if self.args.model != B5 or len(self.frames) != FULL_SET:
+            return None
+        miou = segmentation_report.record(Outcome("source", 0, job.route, tally), self.frames)["miou"]
+        if abs(miou - PUBLISHED_MIOU) <= 2:
+            return None
+        return (
+            f"The unadapted mIoU is {miou:.1f}, far from the published {PUBLISHED_MIOU}. That was measured at "
+            "--size 540 960 in fp32: check the size, the precision and the data before comparing with any paper."
+        )
+
+    def report(self, tallies: dict[str, Tally], bank: Package | None) -> None:
+        args, outcomes = self.args, []
+        for route, seed, job in self.runs:
+            tally = tallies[job.folder.name]
+            tally = tally.replayed(route, self.frames) if job.method == "source" else tally
+            outcomes.append(Outcome(job.method, seed, route, tally))
+        source = self.runs[0][2]
+        notes = [*self.notes, *filter(None, [self.far_from_published(source, tallies[source.folder.name])])]
+        records = [segmentation_report.record(outcome, self.frames) for outcome in outcomes]
+        report = "\n\n".join([" ".join(notes), segmentation_report.tables(records)])
+        print(report)
+        launch.write_results(args, self.accelerator, {"notes": notes, "runs": records}, report)
+
+        for setting in dict.fromkeys(outcome.route.setting for outcome in outcomes):
+            shown = [o for o in outcomes if o.route.setting == setting and o.seed == args.seeds[0]]
+            segmentation_plots.timeline(args.output / f"timeline-{setting}.png", shown, self.frames)
+            segmentation_plots.overlays(args.output / f"overlays-{setting}.png", shown, self.frames)
+        if bank:
+            about = f"{len(self.frames)} {args.split} frames, setting {records[0]['setting']}, round {args.rounds}"
+            first = records[: len(self.fields)]
+            figures = {f"mIoU on {about}: {r['method']}": r["rounds"][-1]["miou"] for r in first}
+            launch.publish(args, bank, {name: value for name, value in figures.items() if value is not None})
+        print(f"\nTables, pictures{', the bank' if bank else ''} and results.json are in {args.output}")
+
+
+def main() -> None:
+    args, accelerator = parse(), launch.accelerator()
+    experiment = Experiment(args, accelerator)
+    tallies, bank = experiment.run()
+    if accelerator.is_main_process:
+        experiment.report(tallies, bank)
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    launch.run(main)
