@@ -1,0 +1,80 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from hf_swiftta import cfa
+from hf_swiftta.config import Settings
+
+
+def smooth(logits, streams=None, contexts=None, **fields):
+    results, contexts = cfa.aggregator(Settings(**fields))(contexts or {}, logits.unbind(), streams or "a" * len(logits))
+    return torch.stack(results), contexts
+
+
+def weak_classifier(labels, classes=50):
+    """Calibrated logits that are right about half the time."""
+    return 2.2 * (torch.randn(len(labels), classes) + 2.2 * torch.nn.functional.one_hot(labels, classes))
+
+
+def test_window_is_equations_8_to_12():
+    logits, window = 2 * torch.randn(25, 6), 5
+    averages = []
+    for c in range(1, window + 1):
+        mask = torch.tensor([[(max(0, i - c + 1) <= j <= i) / min(c, i + 1) for j in range(25)] for i in range(25)])
+        averages.append((mask @ logits).softmax(1))
+    stacked = torch.stack(averages, dim=1)
+    expected = stacked[range(25), stacked.amax(2).argmax(1)]
+    torch.testing.assert_close(smooth(logits, cfa="window", cfa_window=window, cfa_protect=1.0)[0].exp(), expected)
+
+
+def test_filter_is_the_posterior_over_all_class_sequences(monkeypatch):
+    monkeypatch.setattr(cfa, "FORGETTING", 1.0)
+    logits = 1.5 * torch.randn(5, 3)
+    likelihood, expected = logits.softmax(1).numpy(), np.zeros(3)
+    for stay, path in itertools.product(cfa.STAY, itertools.product(range(3), repeat=5)):
+        prior = np.prod([stay * (a == b) + (1 - stay) / 3 for a, b in itertools.pairwise(path)])
+        expected[path[-1]] += prior * likelihood[range(5), path].prod()
+    assert smooth(logits, cfa_protect=1.0)[0][-1].exp().numpy() == pytest.approx(expected / expected.sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["filter", "window"])
+@pytest.mark.parametrize("seed", range(3))
+def test_neither_batching_nor_other_streams_matter(kind, seed):
+    rng, logits = np.random.default_rng(seed), 3 * torch.randn(60, 7)
+    streams = rng.choice(["a", "b"], 60)
+    contexts, parts = {}, []
+    for rows in np.split(np.arange(60), np.sort(rng.choice(np.arange(1, 60), 8, replace=False))):
+        part, contexts = smooth(logits[rows], list(streams[rows]), contexts, cfa=kind)
+        parts.append(part)
+    assert torch.equal(torch.cat(parts)[streams == "a"], smooth(logits[streams == "a"], cfa=kind)[0])
+
+
+def test_filter_helps_in_runs_and_does_no_harm_without():
+    def errors(labels):
+        logits = weak_classifier(labels)
+        return [float((values.argmax(1) != labels).float().mean()) for values in (logits, smooth(logits)[0])]
+
+    alone, filtered = errors(torch.randint(50, (50,)).repeat_interleave(20))
+    assert filtered < 0.35 * alone
+    alone, filtered = errors(torch.randint(50, (1000,)))
+    assert filtered <= alone + 0.005
+
+
+@pytest.mark.parametrize("kind", ["filter", "window"])
+def test_a_confident_one_frame_event_survives(kind):
+    logits = torch.zeros(51, 1000)
+    logits[:50, 0], logits[50, 1], logits[50, 0] = 14, 9.5, 5
+    assert 0.9 < logits[50].softmax(0)[1] < 0.95
+    assert smooth(logits, cfa=kind, cfa_protect=1.0)[0][-1].argmax() == 0
+    assert smooth(logits, cfa=kind)[0][-1].argmax() == 1
+
+
+def test_extreme_logits_stay_finite():
+    results, contexts = smooth(1e4 * torch.randn(30, 5))
+    assert results.isfinite().all() and contexts["a"].isfinite().all()
+
+
+def test_the_least_recently_used_context_goes_first():
+    assert list(smooth(torch.randn(4, 3), "abac", max_streams=2)[1]) == ["a", "c"]

@@ -1,0 +1,119 @@
+"""Statistics, losses and optimisers, each against a naive oracle."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from hf_swiftta import objective, statistics
+from hf_swiftta.config import Settings
+from hf_swiftta.experts import optimizer
+from hf_swiftta.outputs import mask_at
+
+
+def moments_of(tokens):
+    return torch.stack([tokens.mean(1), tokens.square().mean(1)], dim=1)
+
+
+def test_descriptor_distance_is_equation_2():
+    tokens = torch.randn(2, 50, 6) * 3 + 1
+    x = tokens.numpy()
+    n = (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True)
+    expected = ((n[0].mean(0) - n[1].mean(0)) ** 2).sum() + ((n[0].std(0) - n[1].std(0)) ** 2).sum()
+    first, second = statistics.describe(tokens)
+    assert float((first - second).square().sum()) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("images", "width"), [(40, 8), (12, 30)])
+def test_whitening_gives_the_mahalanobis_distance_under_the_shrunk_covariance(images, width):
+    source, others = torch.randn(images, width) * torch.rand(width) * 3 + 2, torch.randn(5, width)
+    space = statistics.SourceSpace.fit(source)
+    covariance = np.cov(source.numpy().T)
+    covariance += np.eye(width) * statistics.SHRINKAGE * np.trace(covariance) / width
+    centred = (others - source.mean(0)).numpy()
+    ratio = space(others).square().sum(1).numpy() / np.einsum("ij,jk,ik->i", centred, np.linalg.inv(covariance), centred)
+    assert ratio == pytest.approx(ratio[0], rel=1e-3)
+
+
+def test_unit_and_radius_hold_for_images_that_calibration_never_saw():
+    scales = torch.rand(300) * 2
+    space = statistics.SourceSpace.fit(torch.randn(100, 300) * scales)
+    distances = space(torch.randn(2000, 300) * scales).square().sum(1)
+    assert 0.9 < distances.median() < 1.1
+    assert (distances < space.radius).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9, 0.95, 0.93])
+def test_running_mean_and_its_variance(momentum):
+    weights = torch.zeros(80, dtype=torch.float64)
+    for count, value in enumerate(torch.eye(80, dtype=torch.float64), start=1):
+        weights = statistics.running_mean(weights, value, count, momentum)
+        assert float(weights.sum()) == pytest.approx(1)
+        assert float(weights[count - 1]) == pytest.approx(max(1 / count, 1 - momentum))
+        assert statistics.running_mean_variance(count, momentum) == pytest.approx(float(weights.square().sum()))
+
+
+def test_gap_is_equation_6_relative_to_each_layers_variance():
+    source, shifted = torch.randn(30, 20, 5) * 2, torch.randn(10, 20, 5) + 1
+    s, x = source.flatten(0, 1).numpy(), shifted.flatten(0, 1).numpy()
+    gaps = (x.mean(0) - s.mean(0)) ** 2 + (x.std(0) - s.std(0)) ** 2
+    expected = (gaps[:2].sum() / s.var(0)[:2].sum() + gaps[2:].sum() / s.var(0)[2:].sum()) / 2
+    target = objective.Target.fit(moments_of(source), [2, 3])
+    assert float(target.gap(moments_of(shifted).mean(0))) == pytest.approx(expected, rel=1e-4)
+
+
+def test_clean_images_show_no_gap_beyond_chance():
+    target = objective.Target.fit(moments_of(torch.randn(4000, 1, 400)), [400])
+    running = objective.track(torch.zeros(2, 400), 0, moments_of(torch.randn(16, 1, 400)), 0.95)
+    assert target.gap(running) > 0.08
+    assert target.excess_gap(running, 16, 0.95) < 0.02
+
+
+def test_shifted_moments_are_the_moments_of_shifted_features():
+    tokens, offset = torch.randn(3, 9, 4), torch.randn(3, 4)
+    torch.testing.assert_close(objective.shifted(moments_of(tokens), offset), moments_of(tokens - offset[:, None]))
+
+
+def test_class_term_recovers_a_planted_multiple():
+    directions = torch.randn(500, 8) + 3
+    assert float(objective.fit_class_term(2.5 * directions + 7, directions)) == pytest.approx(2.5, abs=1e-3)
+
+
+def test_only_confident_images_have_an_entropy_loss():
+    logits = torch.tensor([[6.0, 0, 0, 0], [0.5, 0, 0, 0]])
+    expected = torch.distributions.Categorical(logits=logits).entropy()
+    torch.testing.assert_close(objective.reliable_entropy(logits, 1.0), expected)
+    torch.testing.assert_close(objective.reliable_entropy(logits, 0.4), expected * torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd"])
+def test_optimisers_match_torch(name):
+    settings = Settings(gradient_momentum=0.5, variance_momentum=0.99)
+    theirs = torch.zeros(7, requires_grad=True)
+    reference = torch.optim.Adam([theirs], 0.1, (0.5, 0.99)) if name == "adam" else torch.optim.SGD([theirs], 0.1, 0.5)
+    rule, slots = optimizer.OPTIMIZERS[name]
+    ours, state = torch.zeros(7), torch.zeros(slots, 7)
+    for step in range(1, 20):
+        theirs.grad = torch.randn(7)
+        direction, state = rule(theirs.grad, state, step, settings)
+        ours = ours - 0.1 * direction
+        reference.step()
+        torch.testing.assert_close(ours, theirs.detach())
+
+
+def test_schedules():
+    age = Settings(learning_rate=1.0, images_per_step=20)
+    assert optimizer.step_size(age, optimizer.Progress(steps=9, gap=1, descent=1)) == 0.5
+    gap = dataclasses.replace(age, schedule="gap", learning_rate=0.01)
+    assert optimizer.step_size(gap, optimizer.Progress(0, gap=0.25, descent=1)) == pytest.approx(0.005)
+    assert optimizer.step_size(gap, optimizer.Progress(0, gap=0.0, descent=1)) == 0
+    # A model that answers a step a hundred times more strongly is held to a tenth of its gap.
+    assert 100 * optimizer.step_size(gap, optimizer.Progress(0, gap=0.25, descent=100)) == pytest.approx(0.025)
+
+
+@pytest.mark.parametrize("classes", [19, 300])
+def test_masks_are_upsampled_before_the_argmax(classes):
+    logits = torch.randn(classes, 6, 9)
+    expected = torch.nn.functional.interpolate(logits[None], (23, 31), mode="bilinear")[0].argmax(0)
+    assert torch.equal(mask_at(logits, (23, 31)).long(), expected)

@@ -1,0 +1,327 @@
+"""The contract that every architecture keeps."""
+
+import copy
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from tiny import KINDS, base, calibrated, clean, mixed, noisy, pattern, pictures, snapshot, tinted
+
+from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.experts import gradient
+
+VARIANTS = [(kind, preset) for kind in KINDS for preset in ("default", "paper")]
+
+
+def trained(kind, preset="default", **fields):
+    model = calibrated(kind, preset, **fields)
+    for seed in range(4):
+        model(mixed(18, seed))
+    assert any(expert.steps for expert in model.experts)
+    return model
+
+
+@pytest.mark.parametrize(("kind", "preset"), VARIANTS)
+def test_the_base_model_never_changes(kind, preset):
+    model, x = trained(kind, preset), noisy(3, 9)
+    expected = base(kind).eval()(x).logits.detach()
+    with model.disabled():
+        out = model(x)
+    assert torch.equal(out.logits, expected) and not out.expert_ids.any()
+    assert torch.equal(model.train().model(x).logits, expected)
+    assert not torch.allclose(model(x).frame_logits, expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "preset"), VARIANTS)
+def test_an_image_is_served_by_its_own_expert_whatever_else_the_batch_holds(kind, preset):
+    model, x = trained(kind, preset), torch.cat([mixed(6, 9), torch.zeros(1, 3, 32, 32)])
+    before = model._package(False, None).manifest
+    with model.frozen():
+        together, alone = model(x), torch.cat([model(image[None]).frame_logits for image in x])
+    assert len(set(together.expert_ids.tolist())) >= 3
+    torch.testing.assert_close(together.frame_logits, alone, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(together.frame_logits[-1], model.model(x).logits[-1], atol=1e-4, rtol=1e-4)
+    assert model._package(False, None).manifest == before
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_output_precedes_the_update_and_takes_one_pass(kind):
+    model, x, passes = trained(kind), noisy(16, 9), []
+    with model.frozen():
+        expected = model(x).frame_logits
+    model.model.register_forward_hook(lambda *_: passes.append(1))
+    out = model(x)
+    assert torch.equal(out.frame_logits, expected) and len(passes) == 1
+    assert not any(tensor.requires_grad for tensor in out.values())
+    assert not torch.equal(model(x).frame_logits, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_close_their_gap(kind):
+    model = calibrated(kind)
+    for seed in range(40):
+        model(tinted(8, seed))
+    expert = max(model.experts, key=lambda expert: expert.images)
+    assert expert.gap < 0.5 * expert.first_gap
+
+
+@pytest.mark.parametrize("units", ["relative", "plain"])
+def test_a_step_matches_training_the_norms_by_hand(units):
+    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "entropy_limit": 1.0}
+    model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, **fields), tinted(8)
+    model(x)
+
+    twin, source = base().eval(), model._keeper.state.calibration.source
+    final = twin.vit.layernorm
+
+    def features(pixels):
+        token = twin.vit(pixels).last_hidden_state[:, 0]
+        logits = twin.classifier(token)
+        explained = (logits.softmax(1).detach() @ twin.classifier.weight) * final.weight
+        return (token - final.bias) / final.weight - source["class_term"] * explained, logits
+
+    home, (away, logits) = features(clean(100))[0].detach(), features(x)
+    (home_sd, home_mean), (sd, mean) = (torch.std_mean(f, 0, correction=0) for f in (home, away))
+    loss = ((mean - home_mean).square().sum() + (sd - home_sd).square().sum()) / home_sd.square().sum()
+    (loss + 0.1 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()
+    norms = [norm for block in twin.vit.layers[1:] for norm in (block.layernorm_before, block.layernorm_after)]
+    with torch.no_grad(), model.frozen():
+        for norm, deviation in zip(norms, source["norm_deviation"].split(32), strict=True):
+            for_weight, for_bias = (norm.weight**2, (deviation * norm.weight) ** 2) if units == "relative" else (1, 1)
+            norm.weight -= 0.5 * for_weight * norm.weight.grad
+            norm.bias -= 0.5 * for_bias * norm.bias.grad
+        assert (twin(x).logits - logits).abs().max() > 0.05
+        torch.testing.assert_close(model(x).frame_logits, twin(x).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_prompts_alone_learn():
+    model = calibrated(layer_norms=False, prompts=4, learning_rate=0.3)
+    for seed in range(30):
+        model(tinted(8, seed))
+    assert model.experts[0].gap < 0.7 * model.experts[0].first_gap
+
+
+@pytest.mark.parametrize("batch", [1, 2, 8])
+def test_an_expert_steps_by_images_not_by_calls(batch):
+    model = calibrated(router="single")
+    for x in noisy(24).split(batch):
+        model(x)
+    assert (model.experts[0].images, model.experts[0].steps) == (24, 3)
+
+
+def test_experts_do_not_disturb_each_other(learnt):
+    with learnt.frozen():
+        before = learnt(noisy(4, 9)).frame_logits
+    for seed in range(5):
+        learnt(tinted(8, seed))
+    with learnt.frozen():
+        assert torch.equal(learnt(noisy(4, 9)).frame_logits, before)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["vit", "segformer"])
+def test_it_learns_alike_under_the_callers_grad_mode(kind, context):
+    inside, outside = calibrated(kind), calibrated(kind)
+    for seed in range(4):
+        with context():
+            assert torch.equal(inside(mixed(18, seed)).logits, outside(mixed(18, seed)).logits)
+    inside(mixed(6)), outside(mixed(6))
+    assert snapshot(inside) == snapshot(outside) == snapshot(copy.deepcopy(outside))
+    with context():
+        assert snapshot(trained(kind)) != snapshot(calibrated(kind))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float64", "autocast"])
+@pytest.mark.parametrize(("kind", "preset"), [("vit", "default"), ("vit", "paper"), ("segformer", "default")])
+def test_experts_stay_fp32_in_any_precision(kind, preset, precision):
+    model = calibrated(kind, preset).to(getattr(torch, precision, torch.float32))
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+        outputs = [model(mixed(18, seed)).logits for seed in range(3)]
+    experts = model._keeper.state.bank.experts.values()
+    assert outputs[-1].isfinite().all() and any(expert.steps for expert in experts)
+    assert {tensor.dtype for expert in experts for tensor in expert.tensors.values()} == {torch.float32}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize(("kind", "preset"), VARIANTS)
+def test_cuda_agrees_with_the_cpu(kind, preset):
+    on_cpu = trained(kind, preset)
+    on_gpu = copy.deepcopy(on_cpu).cuda()
+    for seed in (8, 9):
+        out = on_gpu(mixed(18, seed))
+        assert out.logits.is_cuda
+        torch.testing.assert_close(out.frame_logits.cpu(), on_cpu(mixed(18, seed)).frame_logits, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_blank_frames_are_served_and_teach_nothing(preset):
+    model = trained("vit", preset, cfa="off")
+    before = snapshot(model)
+    out = model(torch.tensor([-1.0, 0, 1]).repeat(10)[:, None, None, None].expand(-1, 3, 32, 32))
+    assert out.logits.isfinite().all() and out.novel.all() and not out.expert_ids.any()
+    assert snapshot(model) == before
+
+
+def test_an_interrupted_call_changes_nothing(learnt, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = snapshot(learnt)
+    monkeypatch.setattr(gradient, "step_size", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        learnt(torch.cat([pattern(10, 0, 5), noisy(10)]))
+    assert snapshot(learnt) == before
+    assert torch.equal(learnt.model(noisy(2)).logits, base().eval()(noisy(2)).logits)
+
+
+def test_reset_forgets_all_but_the_calibration_and_the_ids_used(learnt):
+    learnt.reset(stream="a")
+    assert list(learnt._keeper.state.contexts) == ["b"] and learnt.experts
+    learnt.reset()
+    fresh = calibrated()
+    for seed in range(4):
+        assert torch.equal(learnt(mixed(18, seed), stream="b").logits, fresh(mixed(18, seed), stream="b").logits)
+    assert min(expert.id for expert in learnt.experts) == 3
+
+
+def test_naming_pinning_and_dropping(learnt):
+    learnt.name_expert(1, "fog")
+    learnt.pin_expert(1)
+    pinned = learnt.experts[0]
+    assert set(learnt(noisy(20, 7)).expert_ids.tolist()) == {1}
+    assert learnt.experts[0] == pinned and pinned.name == "fog"
+    learnt.pin_expert(1, False)
+    learnt.drop_expert(2)
+    assert learnt(torch.cat([noisy(2, 8), tinted(8, 8)])).expert_ids[[0, -1]].tolist() == [1, 3]
+    assert learnt.experts[0].images == pinned.images + 2
+    with pytest.raises(ValueError, match=r"no expert 2.*\[1, 3\]"):
+        learnt.drop_expert(2)
+
+
+def test_merges_are_recorded():
+    model = calibrated(max_experts=2)
+    served = set(model(torch.cat([pattern(12, 0, domain) for domain in range(6)])).expert_ids.tolist())
+    merged = [expert_id for expert in model.experts for expert_id in expert.merged]
+    assert len(model.experts) == 2 and served - {0} <= {*merged, *(expert.id for expert in model.experts)}
+    with pytest.raises(ValueError, match="was merged into"):
+        model.export_expert(merged[0])
+
+
+def test_context_managers_hold_for_one_thread_and_mode_for_all(vit):
+    with ThreadPoolExecutor(1) as other:
+        with vit.frozen():
+            with vit.disabled():
+                assert (vit.mode, other.submit(lambda: vit.mode).result()) == ("disabled", "adapt")
+            assert vit.mode == "frozen"
+        vit.mode = "frozen"
+        assert other.submit(lambda: vit.eval().mode).result() == "frozen"
+
+
+def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
+    model, done = calibrated(router="single"), threading.Event()
+    untouched = model.model(clean(2)).logits
+
+    def camera(name):
+        for seed in range(15):
+            model(noisy(4, seed), stream=name)
+            with model.disabled():
+                assert torch.equal(model(clean(2)).logits, untouched)
+
+    def saver():
+        while not done.is_set():
+            model.save_pretrained(tmp_path)
+            state = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model)._keeper.state
+            for expert in state.bank.experts.values():
+                assert state.bank.domains.counts[1] == expert.images == 8 * expert.steps + expert.resume["pending_images"]
+
+    with ThreadPoolExecutor(5) as pool:
+        saving, cameras = pool.submit(saver), [pool.submit(camera, name) for name in "abcd"]
+        try:
+            [camera.result() for camera in cameras]
+        finally:
+            done.set()
+        saving.result()
+    assert model.experts[0].images == 240 and sorted(model._keeper.state.contexts) == list("abcd")
+
+
+def test_a_call_leaves_no_tensors_to_the_cycle_collector(learnt):
+    gc.collect()
+    gc.disable()
+    try:
+        counts = []
+        for seed in range(3):
+            learnt(noisy(8, seed), stream="a")
+            counts.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+    finally:
+        gc.enable()
+    assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("units", ["relative", "plain"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_exported_expert_is_a_plain_model_with_the_same_logits(kind, units, tmp_path):
+    model, x = trained(kind, delta_units=units), tinted(1, 9)
+    with model.frozen():
+        out = model(x)
+    exported = model.export_expert(int(out.expert_ids))
+    assert not exported.base_model.get_submodule("stages.0.layer_norm" if kind == "segformer" else "layernorm")._forward_hooks
+    exported.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(exported).from_pretrained(tmp_path)(x).logits, out.frame_logits, atol=1e-4, rtol=0)
+    assert (model.model(x).logits - out.frame_logits).abs().max() > 1e-3
+
+
+def test_prompts_cannot_be_exported():
+    model = trained("vit", "paper")
+    with pytest.raises(ValueError, match="8 prompts.*prompts=0"):
+        model.export_expert(model.experts[0].id)
+
+
+@pytest.mark.parametrize("kind", ["vit", "segformer"])
+def test_pipeline_adapts_and_logs_nothing(kind, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger("transformers"), "propagate", True)
+    model, images = calibrated(kind), pictures(tinted(24))
+    twin = copy.deepcopy(model)
+    pipeline = transformers.pipeline(model.task, model=model, image_processor=model.image_processor, device="cpu")
+    results, expected = pipeline(images), twin.predict(images, batch_size=1)
+    assert model.experts[0].steps and snapshot(model) == snapshot(twin)
+    if kind == "vit":
+        assert [result[0]["label"] for result in results] == [result.label for result in expected]
+    else:
+        assert {part["label"] for part in results[-1]} == {model.config.id2label[i] for i in expected[-1].mask.flat}
+    assert not caplog.records and "SwiTTAWrapper" in repr(pipeline)
+
+
+def test_predict_gives_the_calls_answer(learnt):
+    images = pictures(mixed(5, 9))
+    out = copy.deepcopy(learnt)(learnt.image_processor(images, return_tensors="pt").pixel_values)
+    results = learnt.predict(images, top_k=3)
+    assert [r.label_id for r in results] == out.logits.argmax(1).tolist()
+    assert [r.expert_id for r in results] == out.expert_ids.tolist()
+    assert [score for _, score in results[0].top_k] == pytest.approx(out.logits[0].exp().topk(3).values.tolist())
+
+
+def test_frames_may_change_size_and_masks_fit_each():
+    model = calibrated("segformer")
+    model.image_processor.do_resize = False
+    sizes = [(32, 48), (64, 32), (50, 70)] * 4
+    results = model.predict([pictures(tinted(1, seed, size))[0] for seed, size in enumerate(sizes)], batch_size=4)
+    assert [result.mask.shape for result in results] == sizes and any(expert.steps for expert in model.experts)
+
+
+def test_a_vit_takes_the_size_that_its_processor_was_given(vit):
+    vit.image_processor = transformers.ViTImageProcessorPil(size={"height": 48, "width": 48})
+    x = clean(2, size=(48, 48))
+    with vit.disabled():
+        assert torch.equal(vit(x).logits, vit.model(x, interpolate_pos_encoding=True).logits)
+
+
+def test_an_expert_of_segformer_b5_has_92800_values():
+    from hf_swiftta.backbones import backbone_for
+
+    with torch.device("meta"):
+        config = transformers.SegformerConfig(depths=[3, 6, 40, 3], hidden_sizes=[64, 128, 320, 512])
+        backbone = backbone_for(transformers.SegformerForSemanticSegmentation(config))
+    assert (len(backbone.norms), 2 * sum(backbone.aligned_widths)) == (161, 92_800)

@@ -1,0 +1,121 @@
+"""Tiny models and synthetic domains, shared by the tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.palette import CITYSCAPES
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the sample data is not in ../shared")
+KINDS = ("vit", "deit", "distilled", "segformer")
+SIDE = 32
+
+
+def base(kind="vit", seed=0, labels=10, side=SIDE):
+    torch.manual_seed(seed)
+    if kind == "segformer":
+        config = transformers.SegformerConfig(
+            depths=[1, 1, 1, 1],
+            hidden_sizes=[8, 8, 16, 16],
+            num_attention_heads=[1, 1, 2, 2],
+            sr_ratios=[2, 2, 1, 1],
+            decoder_hidden_size=16,
+            id2label=dict(enumerate(CITYSCAPES)),
+            initializer_range=0.2,
+        )
+        model = transformers.SegformerForSemanticSegmentation(config)
+    else:
+        config_class, model_class = {
+            "vit": (transformers.ViTConfig, transformers.ViTForImageClassification),
+            "deit": (transformers.DeiTConfig, transformers.DeiTForImageClassification),
+            "distilled": (transformers.DeiTConfig, transformers.DeiTForImageClassificationWithTeacher),
+        }[kind]
+        shape = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 48}
+        rest = {"num_labels": labels, "hidden_dropout_prob": 0.2, "initializer_range": 0.1}
+        model = model_class(config_class(image_size=side, patch_size=side // 4, **shape, **rest))
+    with torch.no_grad():  # norms as they are after training, or a mix-up of weight and bias could not show
+        for module in model.modules():
+            if isinstance(module, torch.nn.LayerNorm):
+                module.weight.uniform_(0.5, 1.5)
+                module.bias.normal_(std=0.1)
+    return model
+
+
+def processor(kind="vit", side=SIDE):
+    cls = transformers.SegformerImageProcessorPil if kind == "segformer" else transformers.ViTImageProcessorPil
+    return cls(size={"height": side, "width": side}, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+
+
+def saved_base(folder, kind="vit", **arguments):
+    base(kind, **arguments).save_pretrained(folder)
+    processor(kind, arguments.get("side", SIDE)).save_pretrained(folder)
+    return folder
+
+
+def clean(count, seed=0, size=(SIDE, SIDE)):
+    coarse = torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    return 0.3 * torch.nn.functional.interpolate(coarse, size, mode="bilinear")
+
+
+def pattern(count, seed, domain, size=(SIDE, SIDE)):
+    """Clean images under a fine pattern that stands for a domain."""
+    tile = torch.randn(3, 2, 2, generator=torch.Generator().manual_seed(1000 + domain))
+    return clean(count, 100 + seed, size) + 0.25 * (tile / tile.std()).repeat(1, size[0] // 2, size[1] // 2)
+
+
+def noisy(count, seed=0, size=(SIDE, SIDE)):
+    return pattern(count, seed, 0, size)
+
+
+def tinted(count, seed=0, size=(SIDE, SIDE)):
+    return clean(count, 200 + seed, size) + torch.tensor([0.4, -0.3, 0.2])[:, None, None]
+
+
+def mixed(count, seed=0):
+    return torch.stack([noisy(count, seed), tinted(count, seed), clean(count, 300 + seed)], dim=1).flatten(0, 1)[:count]
+
+
+def calibrated(kind="vit", preset="default", **fields):
+    fields = fields if kind == "segformer" else {"images_per_step": 8, **fields}
+    model = SwiTTAWrapper(base(kind), SwiTTAConfig(preset=preset, **fields), image_processor=processor(kind))
+    model.calibrate(clean(100))
+    return model
+
+
+def pictures(pixels):
+    values = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).numpy()
+    return [Image.fromarray(np.ascontiguousarray(image)) for image in values]
+
+
+def picture_folder(folder, pixels, name="frame{}.png"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, image in enumerate(pictures(pixels)):
+        image.save(folder / name.format(index))
+    return folder
+
+
+def snapshot(model):
+    """All that a wrapper has learnt, in a form that compares with ==. Tensor files are listed with their digests."""
+    return model._package(True, None).manifest.to_bytes()
+
+
+def environment(**more):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths, **more}
+
+
+def python(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
