@@ -305,6 +305,11 @@ class SwiTTAWrapper(nn.Module):
         self.training = mode
         return self
 
+    @torch.inference_mode(False)
+    def _apply(self, *arguments: Any, **keywords: Any) -> SwiTTAWrapper:
+        """`.to()` and its kin, such that the moved weights still allow a backward pass."""
+        return super()._apply(*arguments, **keywords)
+
     # Experts
 
     @property

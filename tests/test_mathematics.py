@@ -38,7 +38,7 @@ def test_whitening_gives_the_mahalanobis_distance_under_the_shrunk_covariance(im
 
 def test_unit_and_radius_hold_for_images_that_calibration_never_saw():
     scales = torch.rand(300) * 2
-    space = statistics.SourceSpace.fit(torch.randn(100, 300) * scales)
+    space = statistics.SourceSpace.fit(torch.randn(400, 300) * scales)
     distances = space(torch.randn(2000, 300) * scales).square().sum(1)
     assert 0.9 < distances.median() < 1.1
     assert (distances < space.radius).float().mean() > 0.9

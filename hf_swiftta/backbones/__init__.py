@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import nn
+
 from . import hooks
 from .base import Backbone
 from .segformer import SegFormer
@@ -31,7 +34,13 @@ def backbone_for(model: Any) -> Backbone:
     raise TypeError(unsupported(type(model).__name__) + hint)
 
 
+@torch.inference_mode(False)
 def take_over(backbone: Backbone) -> None:
     """Freeze a model, turn its dropout off and hook it."""
+    for module in backbone.model.modules():
+        # Tensors made under inference_mode can take no part in a backward pass, but their copies can.
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.is_inference():
+                setattr(module, name, nn.Parameter(tensor.clone()) if isinstance(tensor, nn.Parameter) else tensor.clone())
     backbone.model.requires_grad_(False).eval()
     hooks.install(backbone.hooked_modules())

@@ -1,0 +1,152 @@
+import csv
+import json
+import os
+import signal
+from html.parser import HTMLParser
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tiny import clean, mixed, noisy, picture_folder, pictures, saved_base, tinted
+
+from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.cli import report
+from hf_swiftta.cli.main import main
+
+
+def swiftta(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+@pytest.fixture(scope="module")
+def banks(tmp_path_factory):
+    root = tmp_path_factory.mktemp("banks")
+    source = picture_folder(root / "clean", clean(100))
+    for kind in ("vit", "segformer"):
+        assert swiftta("calibrate", saved_base(root / f"{kind}-base", kind), source, "-o", root / kind) == 0
+    return root
+
+
+@pytest.fixture
+def frames(tmp_path):
+    return picture_folder(tmp_path / "frames", torch.cat([noisy(24), tinted(24)]))
+
+
+def rows(folder):
+    with open(folder / "predictions.csv", newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_run_on_a_folder_is_predict(banks, frames, tmp_path, capsys):
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 0
+    model = SwiTTAWrapper.from_pretrained(banks / "vit")
+    expected = [(f"frame{i}.png", r.label, str(r.expert_id)) for i, r in enumerate(model.predict(frames))]
+    assert [(row["file"], row["label"], row["expert_id"]) for row in rows(tmp_path / "out")] == expected
+    assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").experts == model.experts
+    page = Page(tmp_path / "out" / "report.html")
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert "Expert 2" in page.text and len(sources) > 12 and all(source.startswith("data:") for source in sources)
+
+    assert swiftta("inspect", tmp_path / "out" / "bank") == 0
+    assert "2 of at most 32" in capsys.readouterr().out
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 1
+    assert swiftta("calibrate", banks / "vit-base", frames, "-o", tmp_path / "out" / "bank") == 1
+    errors = capsys.readouterr().err
+    assert "--overwrite" in errors and "--reset" in errors
+
+
+def write_video(path, pixels, **options):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", rate=10, width=pixels.shape[3], height=pixels.shape[2], **options)
+        for image in pictures(pixels):
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
+    return path
+
+
+def test_run_on_a_video_with_a_segmenter(banks, tmp_path):
+    video, out = write_video(tmp_path / "drive: 1.mp4", tinted(12, size=(48, 64))), tmp_path / "out"
+    assert swiftta("run", banks / "segformer", video, "-o", out, "--format", "jsonl") == 0
+    lines = [json.loads(line) for line in (out / "predictions.jsonl").read_text().splitlines()]
+    assert [line["seconds"] for line in lines] == pytest.approx(np.arange(12) / 10) and lines[-1]["expert_id"]
+    with Image.open(out / lines[-1]["mask"]) as mask, Image.open(out / lines[-1]["overlay"]) as overlay:
+        assert mask.size == overlay.size == (64, 48) and np.array(mask).max() < 19
+
+
+def test_unreadable_files_are_named_and_skipped(banks, frames, tmp_path, capsys):
+    (frames / "frame3.png").write_bytes(b"not an image")
+    (frames / "._frame1.png").touch()
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 3
+    assert "frame3.png" in capsys.readouterr().err and len(rows(tmp_path / "out")) == 47
+    assert "frame3.png" in Page(tmp_path / "out" / "report.html").text
+
+
+def test_hostile_names_stay_text(banks, tmp_path):
+    names = ["=1+1.png", "@a;=b.png", '"><script>x{{ 7*7 }}.png', "line\nbreak.png", os.fsdecode(b"\xff.png")]
+    (tmp_path / "<i>").mkdir()
+    for name, image in zip(names, pictures(clean(5)), strict=True):
+        image.save(tmp_path / "<i>" / name)
+    assert swiftta("run", banks / "vit", tmp_path / "<i>", "-o", tmp_path / "out") == 0
+    assert {row["file"] for row in rows(tmp_path / "out")} == {"'=1+1.png", "'@a;=b.png", *names[2:4], "\\udcff.png"}
+    page = Page(tmp_path / "out" / "report.html")
+    assert not {"script", "i"} & {tag for tag, _ in page.tags} and names[2] in page.text
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_predictions_and_the_bank(banks, frames, tmp_path, monkeypatch, number):
+    predict, calls = SwiTTAWrapper.predict, iter(range(99))
+
+    def interrupted(*arguments, **keywords):
+        if next(calls) == 1:
+            signal.raise_signal(number)
+        return predict(*arguments, **keywords)
+
+    monkeypatch.setattr(SwiTTAWrapper, "predict", interrupted)
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 128 + number
+    written, experts = rows(tmp_path / "out"), SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").experts
+    assert len(written) == 32 and sum(e.images for e in experts) == sum(row["expert_id"] != "0" for row in written)
+    assert "stopped early" in Page(tmp_path / "out" / "report.html").text
+
+
+def test_save_every_bounds_what_a_crash_loses(banks, frames, tmp_path, monkeypatch):
+    saves = []
+    monkeypatch.setattr(SwiTTAWrapper, "save_pretrained", lambda *_: saves.append(len(rows(tmp_path / "out"))))
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out", "--save-every", 10, "--batch-size", 4) == 0
+    assert np.diff([0, *saves]).max() <= 10 and saves[-1] == 48
+
+
+def test_a_long_run_keeps_a_short_timeline(banks, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "MOST_SPANS", 8)
+    frames = picture_folder(tmp_path / "frames", mixed(60))
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 0
+    assert {a["viewbox"] for tag, a in Page(tmp_path / "out" / "report.html").tags if tag == "svg"} == {"0 0 8 1"}
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "flags", "message"),
+    [
+        ("vit-base", "clean", [], "Add --calibrate"),
+        ("vit", "nowhere", [], "no folder or file"),
+        ("vit", "vit/README.md", [], "nor a video"),
+        ("vit", "clean", ["--set", "cfa=maybe"], "cfa"),
+        ("vit", "clean", ["--device", "abacus"], "--device abacus"),
+    ],
+)
+def test_bad_arguments_write_nothing(banks, tmp_path, capsys, model, source, flags, message):
+    assert swiftta("run", banks / model, banks / source, "-o", tmp_path / "out", *flags) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -1,0 +1,199 @@
+"""The recipes, end to end, on tiny models and files in the published layouts."""
+
+import json
+import runpy
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import transformers
+from hub_stand_in import Hub, client_environment
+from PIL import Image
+from tiny import ROOT, clean, environment, noisy, pattern, picture_folder, pictures, python, saved_base
+
+from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.benchmark import acdc, imagenet
+
+SIZE = (48, 64)
+
+
+def recipe(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
+
+
+def results(folder):
+    """Without timings."""
+    runs = json.loads((folder / "results.json").read_text())["runs"]
+    bank = (folder / "bank" / "swiftta_config.json").read_text()
+    return [run | {"seconds_per_frame": None} for run in runs], bank
+
+
+@pytest.fixture(scope="module")
+def roads(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("roads"), np.random.default_rng(0)
+    for index, condition in enumerate(acdc.CONDITIONS):
+        frames = root / "acdc" / "rgb_anon_trainvaltest" / "rgb_anon" / condition
+        picture_folder(frames / "train" / "GP01", pattern(7, index, index, SIZE), "GP01_frame_{}_rgb_anon.png")
+        picture_folder(frames / "train_ref" / "GP01", clean(4, index, SIZE), "GP01_frame_{}_rgb_ref_anon.png")
+        (frames / "train" / "GP01" / "._GP01_frame_0_rgb_anon.png").touch()
+        labels = root / "acdc" / "gt_trainval" / "gt" / condition / "train" / "GP01"
+        labels.mkdir(parents=True)
+        for frame in range(7):
+            mask = rng.choice([*range(19), 255], SIZE).astype(np.uint8)
+            Image.fromarray(mask).save(labels / f"GP01_frame_{frame}_gt_labelTrainIds.png")
+    saved_base(root / "model", "segformer")
+    return root
+
+
+def flags(roads, output):
+    return [
+        *("--data", roads / "acdc", "--model", roads / "model", "--output", output, "--rounds", 2),
+        *("--methods", "tent", "cotta", "swiftta", "swiftta-paper"),
+        *("--set", "tent.learning_rate=0.01", "cotta.learning_rate=0.01", "cotta.confidence=0", "cotta.teacher_momentum=0.5"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def reference(roads):
+    recipe("acdc.py", *flags(roads, roads / "reference"))
+    return roads / "reference"
+
+
+def test_acdc_leaves_tables_pictures_and_a_bank(reference):
+    runs, _ = results(reference)
+    assert [run["method"] for run in runs] == ["source", "tent", "cotta", "swiftta", "swiftta-paper"]
+    assert len({run["miou"] for run in runs}) == 5 and runs[0]["rounds"][0] == runs[0]["rounds"][1]
+    assert "16 of ACDC's own clear-weather _ref frames" in (reference / "report.md").read_text()
+    assert (reference / "timeline-continual.png").is_file() and (reference / "overlays-continual.png").is_file()
+    bank = SwiTTAWrapper.from_pretrained(reference / "bank")
+    assert bank.experts and (bank.image_processor.size.height, bank.image_processor.size.width) == SIZE
+
+
+def test_a_killed_run_resumes_to_the_same_results(roads, reference, tmp_path):
+    command = [sys.executable, ROOT / "recipes" / "acdc.py", *flags(roads, tmp_path), "--save-every", 0]
+    with subprocess.Popen(list(map(str, command)), env=environment(), stderr=subprocess.DEVNULL) as process:
+        while not any(tmp_path.glob("jobs/swiftta-????????????/state-[234]?")):
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    (finished,) = tmp_path.glob("jobs/tent-*/tally.safetensors")
+    written = finished.stat().st_mtime_ns
+    assert not (tmp_path / "results.json").exists()
+    recipe("acdc.py", *flags(roads, tmp_path), "--resume")
+    assert results(tmp_path) == results(reference) and finished.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("name", ["tent", "cotta"])
+def test_a_baseline_resumes_exactly(roads, name, tmp_path):
+    from hf_swiftta.benchmark import methods
+
+    def build():
+        return methods.build(name, {"learning_rate": 0.01}, 0, lambda _: SwiTTAWrapper.from_pretrained(roads / "model"))
+
+    steady, resumed = build(), build()
+    steady(noisy(1, 0, SIZE))
+    steady.save(tmp_path)
+    resumed.load(tmp_path)
+    for seed in range(3):
+        assert steady(noisy(1, seed, SIZE)).logits.equal(resumed(noisy(1, seed, SIZE)).logits)
+
+
+def test_two_processes_give_the_results_of_one_and_push_one_bank(roads, reference, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    hub = Hub()
+    python(
+        *("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port),
+        *(ROOT / "recipes" / "acdc.py", *flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads"),
+        ACCELERATE_USE_CPU="true",
+        **client_environment(hub, tmp_path),
+    )
+    hub.shutdown()
+    assert json.loads((tmp_path / "out" / "results.json").read_text())["hardware"]["processes"] == 2
+    assert results(tmp_path / "out") == results(reference)
+    assert len(hub.messages) == 1 and len(hub.files("me/roads")) == 3 and b"mIoU" in hub.files("me/roads")["README.md"]
+
+
+def test_the_papers_protocol(roads, tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        recipe(
+            *("acdc.py", "--data", roads / "acdc", "--model", roads / "model", "--output", tmp_path),
+            *("--protocol", "paper", "--settings", "i1", "1u", "--rounds", 1, "--seeds", 0, 1, "--size", 64, 48),
+            *("--source", picture_folder(tmp_path / "few", clean(4, size=SIZE))),
+        )
+    assert all(any(part in str(warning.message) for warning in caught) for part in ("swapped", "only 4 images"))
+    assert len(results(tmp_path)[0]) == 8 and "±" in (tmp_path / "report.md").read_text("utf-8")
+
+
+LABEL = "acdc/gt_trainval/gt/snow/train/GP01/GP01_frame_6_gt_labelTrainIds.png"
+
+
+def other_classes(root):
+    config = transformers.AutoConfig.from_pretrained(root / "model")
+    config.id2label[0] = "wall"
+    config.save_pretrained(root / "model")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda root: (root / LABEL).unlink(), "frame_6_rgb_anon.png has no label.*gt_trainval.zip"),
+        (lambda root: Image.new("L", SIZE[::-1], 26).save(root / LABEL), r"frame_6.*not in train ids.*\[26\]"),
+        (lambda root: Image.new("RGB", SIZE[::-1]).save(root / LABEL), "frame_6.*colour image"),
+        (lambda root: shutil.rmtree(root / "acdc" / "rgb_anon_trainvaltest"), "Unzip rgb_anon_trainvaltest.zip"),
+        (other_classes, "class 0 is 'wall', not 'road'"),
+    ],
+)
+def test_bad_data_is_reported_before_the_run(roads, tmp_path, spoil, message):
+    for name in ("acdc", "model"):
+        shutil.copytree(roads / name, tmp_path / name)
+    spoil(tmp_path)
+    with pytest.raises(SystemExit, match=message):
+        recipe("acdc.py", *flags(tmp_path, tmp_path / "out"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_token_is_checked_before_the_run(roads, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    with pytest.raises(SystemExit, match="there is no token"):
+        recipe("acdc.py", *flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("layout", ["tree", "clean"])
+def test_imagenet_c(tmp_path, layout):
+    for index, wnid in enumerate(["n01440764", "n03888257"]):
+        picture_folder(tmp_path / "clean" / wnid, clean(50, index), "{}.JPEG")
+        for domain, name in enumerate(["noise/gaussian_noise", "digital/contrast"]):
+            picture_folder(tmp_path / "tree" / name / "3" / wnid, pattern(20, index, domain), "{}.png")
+    assert {label for _, label in imagenet.class_folders(tmp_path / "clean")} == {0, 701}
+    common = [
+        *("imagenet_c.py", "--data" if layout == "tree" else "--clean", tmp_path / layout, "--severity", 3),
+        *("--model", saved_base(tmp_path / "model", labels=1000), "--corruptions", "gaussian_noise", "contrast"),
+    ]
+    with pytest.raises(SystemExit, match="--source"):
+        recipe(*common)
+    recipe(*common, "--source", tmp_path / "clean", "--samples", 40, "--classes", "correlated", "--output", tmp_path / "out")
+    rows = json.loads((tmp_path / "out" / "results.json").read_text())["methods"]
+    assert list(rows["source"]["errors"]) == ["gaussian_noise", "contrast"] and rows["source"]["experts_used"] == 0
+    assert rows["swiftta"]["experts_used"] or layout == "clean"
+    assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").is_calibrated
+
+
+def test_the_demo_on_a_users_folder(tmp_path, monkeypatch, capsys):
+    from hf_swiftta.benchmark import demo
+
+    model = SwiTTAWrapper.from_pretrained(saved_base(tmp_path / "model"))
+    model.calibrate(pictures(clean(100)))
+    model.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(demo, "SPELLS", (("clean", 8), ("gaussian_noise", 16)))
+    demo.run(picture_folder(tmp_path / "photos", clean(3)), tmp_path / "out", str(tmp_path / "model"))
+    assert "agreement" in capsys.readouterr().out and (tmp_path / "out" / "demo.png").is_file()
+    assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").is_calibrated
