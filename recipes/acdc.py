@@ -34,7 +34,7 @@ CALIBRATION_FRAMES = 200
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = launch.parser(__doc__)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="the folder into which ACDC's two archives were unzipped")
     add("--model", default=B5, help="default: %(default)s")
@@ -48,7 +48,7 @@ def parse() -> argparse.Namespace:
     add("--seeds", nargs="+", type=int, default=[0], help="of the paper protocol's order, and of CoTTA's restoring")
     add("--output", type=Path, default=Path("outputs/acdc"), help="default: %(default)s")
     add("--save-every", type=float, default=300, metavar="SECONDS", help="between checkpoints (default: 300)")
-    launch.add_common_flags(parser, [*methods.BASELINES, *methods.OURS])
+    launch.add_common_flags(parser, ["source", "tent", "cotta", *methods.OURS])
     args = parser.parse_args()
     if args.settings and args.protocol != "paper":
         parser.error("--settings goes with --protocol paper")
@@ -85,7 +85,9 @@ class Experiment:
             paths, kind = acdc.clean_frames(args.data, args.source, args.split)
             self.clean = list(spread(paths, 16 if args.limit else CALIBRATION_FRAMES))
             self.notes.append(f"Calibrated on {len(self.clean)} {kind}.")
-        self.processor = self.load(SwiTTAConfig()).image_processor
+        base = self.load(SwiTTAConfig())
+        self.processor = base.image_processor
+        self.fields = {name: methods.resolved(name, fields, base) for name, fields in self.fields.items()}
         for name, fields in self.fields.items():
             methods.build(name, fields, 0, self.load)
         acdc.check_labels(self.frames)
@@ -101,6 +103,8 @@ class Experiment:
         wrapper = SwiTTAWrapper.from_pretrained(self.args.model, config=config).to(self.accelerator.device)
         if wrapper.task != SEGMENTATION or wrapper.image_processor is None:
             raise ValueError(f"{self.args.model} is not a SegFormer with a preprocessor_config.json. Change --model.")
+        if self.args.attention:
+            wrapper.model.set_attn_implementation(self.args.attention)
         acdc.check_classes(self.args.model, wrapper.config.id2label)
         resize(wrapper.image_processor, *self.args.size)
         return wrapper

@@ -84,7 +84,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(body=files[name], X_Repo_Commit=sha, ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"')
         if verb == "preupload":
             paths = [file["path"] for file in json.loads(body)["files"]]
-            return self.reply(body={"files": [{"path": p, "uploadMode": "regular", "shouldIgnore": False} for p in paths]})
+            return self.reply(
+                body={"files": [{"path": p, "uploadMode": "regular", "shouldIgnore": False} for p in paths]}
+            )
         if verb == "commit":
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "header":

@@ -58,7 +58,9 @@ def test_a_bank_finds_its_base_and_its_dtype(tmp_path):
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(ValueError, match="is gone. Pass base_model="):
         SwiTTAWrapper.from_pretrained(tmp_path / "bank")
-    assert SwiTTAWrapper.from_pretrained(tmp_path / "bank", base_model=tmp_path / "moved", dtype="float32").is_calibrated
+    assert SwiTTAWrapper.from_pretrained(
+        tmp_path / "bank", base_model=tmp_path / "moved", dtype="float32"
+    ).is_calibrated
 
 
 def test_one_field_changes_and_the_rest_stay_as_saved(bank):
@@ -71,7 +73,9 @@ def test_one_field_changes_and_the_rest_stay_as_saved(bank):
 
 def test_a_calibration_serves_either_preset(vit, tmp_path):
     vit.save_pretrained(tmp_path)
-    assert snapshot(load(tmp_path, config=SwiTTAConfig.paper(images_per_step=8))) == snapshot(calibrated("vit", "paper"))
+    assert snapshot(load(tmp_path, config=SwiTTAConfig.paper(images_per_step=8))) == snapshot(
+        calibrated("vit", "paper")
+    )
 
 
 def test_the_wrong_base_is_refused(bank):
@@ -210,7 +214,9 @@ def test_a_full_disk_leaves_the_old_bank_and_no_litter(learnt, bank, monkeypatch
 
 def test_names_stay_text_in_the_card_and_own_text_survives(learnt, bank):
     readme = bank / "README.md"
-    readme.write_text(readme.read_text().replace(card.BEGIN, f"Above é\n{card.BEGIN}") + "Below", "utf-8-sig", newline="\r\n")
+    readme.write_text(
+        readme.read_text().replace(card.BEGIN, f"Above é\n{card.BEGIN}") + "Below", "utf-8-sig", newline="\r\n"
+    )
     learnt.name_expert(1, f"<img src=x>|[a](http://b)\n# `c` {card.END}")
     learnt.save_pretrained(bank)
     learnt.save_pretrained(bank)

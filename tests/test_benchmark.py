@@ -64,7 +64,9 @@ def test_miou_agrees_with_sets_of_pixels(seed):
     predicted = np.where(truth == 255, 7, rng.choice([0, 1, 2, 3], truth.shape))  # 7 only where it does not count
     expected = []
     for label in range(19):
-        true, said = ({p for p in np.ndindex(truth.shape) if m[p] == label and truth[p] != 255} for m in (truth, predicted))
+        true, said = (
+            {p for p in np.ndindex(truth.shape) if m[p] == label and truth[p] != 255} for m in (truth, predicted)
+        )
         expected.append(100 * len(true & said) / len(true | said) if true | said else None)
     counts = [confusion(torch.tensor(t), torch.tensor(p), 19) for t, p in zip(truth, predicted, strict=True)]
     result = mean_iou(torch.stack(counts))
@@ -98,7 +100,9 @@ def test_cotta_follows_its_equations(confidence):
     )
     torch.testing.assert_close(teacher, 0.9 * start + 0.1 * student)
     if confidence:
-        assert (method.student(x).logits.log_softmax(1) * averaged).sum() != (source(x).logits.log_softmax(1) * averaged).sum()
+        assert (method.student(x).logits.log_softmax(1) * averaged).sum() != (
+            source(x).logits.log_softmax(1) * averaged
+        ).sum()
         restoring = CoTTA(copy.deepcopy(source), 0, 0.01, restore=0.3, confidence=1.0)
         restoring(x)
         restored = torch.nn.utils.parameters_to_vector(restoring.student.parameters()) == start

@@ -9,7 +9,9 @@ from hf_swiftta.config import Settings
 
 
 def smooth(logits, streams=None, contexts=None, **fields):
-    results, contexts = cfa.aggregator(Settings(**fields))(contexts or {}, logits.unbind(), streams or "a" * len(logits))
+    results, contexts = cfa.aggregator(Settings(**fields))(
+        contexts or {}, logits.unbind(), streams or "a" * len(logits)
+    )
     return torch.stack(results), contexts
 
 

@@ -70,7 +70,9 @@ def test_the_card_keeps_its_own_text_and_its_snippet_works(story):
 
 def test_failures_are_explained_and_lose_nothing(story):
     pushed, pulled = story.pushed, story.pulled
-    assert all("401" in message and "token" in message for message in (pushed["401"], pushed["bad token"], pulled["401"]))
+    assert all(
+        "401" in message and "token" in message for message in (pushed["401"], pushed["bad token"], pulled["401"])
+    )
     assert "404" in pulled["404"] and "me/nothing" in pulled["404"] and "404" in pulled["no revision"]
     for message in (pulled["500"], *(pushed[f"500 on {route}"] for route in ("resolve", "preupload", "commit"))):
         assert "500" in message and "try again" in message

@@ -32,7 +32,9 @@ def test_whitening_gives_the_mahalanobis_distance_under_the_shrunk_covariance(im
     covariance = np.cov(source.numpy().T)
     covariance += np.eye(width) * statistics.SHRINKAGE * np.trace(covariance) / width
     centred = (others - source.mean(0)).numpy()
-    ratio = space(others).square().sum(1).numpy() / np.einsum("ij,jk,ik->i", centred, np.linalg.inv(covariance), centred)
+    ratio = space(others).square().sum(1).numpy() / np.einsum(
+        "ij,jk,ik->i", centred, np.linalg.inv(covariance), centred
+    )
     assert ratio == pytest.approx(ratio[0], rel=1e-3)
 
 

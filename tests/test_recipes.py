@@ -55,7 +55,13 @@ def flags(roads, output):
     return [
         *("--data", roads / "acdc", "--model", roads / "model", "--output", output, "--rounds", 2),
         *("--methods", "tent", "cotta", "swiftta", "swiftta-paper"),
-        *("--set", "tent.learning_rate=0.01", "cotta.learning_rate=0.01", "cotta.confidence=0", "cotta.teacher_momentum=0.5"),
+        *(
+            "--set",
+            "tent.learning_rate=0.01",
+            "cotta.learning_rate=0.01",
+            "cotta.confidence=0",
+            "cotta.teacher_momentum=0.5",
+        ),
     ]
 
 
@@ -180,7 +186,17 @@ def test_imagenet_c(tmp_path, layout):
     ]
     with pytest.raises(SystemExit, match="--source"):
         recipe(*common)
-    recipe(*common, "--source", tmp_path / "clean", "--samples", 40, "--classes", "correlated", "--output", tmp_path / "out")
+    recipe(
+        *common,
+        "--source",
+        tmp_path / "clean",
+        "--samples",
+        40,
+        "--classes",
+        "correlated",
+        "--output",
+        tmp_path / "out",
+    )
     rows = json.loads((tmp_path / "out" / "results.json").read_text())["methods"]
     assert list(rows["source"]["errors"]) == ["gaussian_noise", "contrast"] and rows["source"]["experts_used"] == 0
     assert rows["swiftta"]["experts_used"] or layout == "clean"

@@ -237,7 +237,9 @@ def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
             model.save_pretrained(tmp_path)
             state = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model)._keeper.state
             for expert in state.bank.experts.values():
-                assert state.bank.domains.counts[1] == expert.images == 8 * expert.steps + expert.resume["pending_images"]
+                assert (
+                    state.bank.domains.counts[1] == expert.images == 8 * expert.steps + expert.resume["pending_images"]
+                )
 
     with ThreadPoolExecutor(5) as pool:
         saving, cameras = pool.submit(saver), [pool.submit(camera, name) for name in "abcd"]
@@ -269,7 +271,9 @@ def test_an_exported_expert_is_a_plain_model_with_the_same_logits(kind, units, t
     with model.frozen():
         out = model(x)
     exported = model.export_expert(int(out.expert_ids))
-    assert not exported.base_model.get_submodule("stages.0.layer_norm" if kind == "segformer" else "layernorm")._forward_hooks
+    assert not exported.base_model.get_submodule(
+        "stages.0.layer_norm" if kind == "segformer" else "layernorm"
+    )._forward_hooks
     exported.save_pretrained(tmp_path)
     torch.testing.assert_close(type(exported).from_pretrained(tmp_path)(x).logits, out.frame_logits, atol=1e-4, rtol=0)
     assert (model.model(x).logits - out.frame_logits).abs().max() > 1e-3

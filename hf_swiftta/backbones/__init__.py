@@ -41,6 +41,8 @@ def take_over(backbone: Backbone) -> None:
         # Tensors made under inference_mode can take no part in a backward pass, but their copies can.
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if tensor.is_inference():
-                setattr(module, name, nn.Parameter(tensor.clone()) if isinstance(tensor, nn.Parameter) else tensor.clone())
+                setattr(
+                    module, name, nn.Parameter(tensor.clone()) if isinstance(tensor, nn.Parameter) else tensor.clone()
+                )
     backbone.model.requires_grad_(False).eval()
     hooks.install(backbone.hooked_modules())

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from ..images import list_images, natural_order
 from ..palette import CITYSCAPES
 from .metrics import IGNORED
-from .streams import Chain, deal
+from .streams import Factors, deal
 
 CONDITIONS = ("fog", "night", "rain", "snow")
 CLASSES = tuple(CITYSCAPES)
@@ -135,7 +135,7 @@ def continual(frames: Sequence[Frame], rounds: int) -> Route:
 
 def unitta(frames: Sequence[Frame], setting: str, rounds: int, seed: int) -> Route:
     """The paper's protocol: conditions follow a UniTTA chain. A round has as many frames as the data set."""
-    rng, chain = np.random.default_rng(seed), Chain.for_domains(setting)
+    rng, chain = np.random.default_rng(seed), Factors().domains(setting)
     members = [[i for i, frame in enumerate(frames) if frame.condition == c] for c in range(len(CONDITIONS))]
     conditions = [c for _ in range(rounds) for c in chain.sample(len(CONDITIONS), len(frames), rng)]
     picks = deal(conditions, [len(members[c]) for c in conditions], rng)

@@ -1,82 +1,92 @@
-"""Running a method over a stream of photos, and scoring it."""
+"""One pass over a stream of photos: a method, and whatever reworks its outputs."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..hub.card import table
+from ..backbones import backbone_for
+from ..backbones.hooks import Arguments
 from ..images import batched
-from .corruptions import CLEAN, EXTRA, STANDARD
-from .imagenet import Stream
-from .methods import Method
-from .metrics import purity
+from .memory import peak_memory
+from .methods.base import as_output
+from .methods.ours import Source
+from .photo_stream import Stream
 
 Trace = dict[str, Tensor]
+MOST_DESCRIPTORS = 8000  # evenly spaced, for the distance matrix and the routing accuracy
 
 
-def run(method: Method, stream: Stream, convert: Callable[[Image.Image], Tensor], batch_size: int, title: str) -> Trace:
-    """Each image's predicted class, before and after CFA, and its route; and the seconds spent in the method."""
-    rows, seconds = [], 0.0
-    with tqdm(total=len(stream.samples), desc=title, unit="image") as progress:
+def run(
+    method: Any,
+    refiners: Mapping[str, Callable[[Tensor, Tensor], Tensor]],
+    stream: Stream,
+    convert: Callable[[Image.Image], Tensor],
+    batch_size: int,
+    progress: tqdm,
+) -> tuple[Trace, dict[str, Trace]]:
+    """The traces of a method and of its refiners: each image's class, after and before CFA, its route, and the cost."""
+    rows: list[Tensor] = []
+    refined: dict[str, list[Tensor]] = defaultdict(list)
+    seconds, extra = 0.0, dict.fromkeys(refiners, 0.0)
+    stride = -(-(stream.length + stream.clean_after) // MOST_DESCRIPTORS)
+    with peak_memory() as peak, _observed(method, stride) as (features, descriptors):
         for pixels in batched(map(convert, stream.images()), batch_size):
             start = time.perf_counter()
-            out = method(pixels)
-            rows.append(
-                torch.stack([t.cpu() for t in (out.logits.argmax(1), out.frame_logits.argmax(1), out.expert_ids)])
-            )
+            out = as_output(method(pixels))
+            answers = (out.logits.argmax(1), out.frame_logits.argmax(1), out.expert_ids)
+            rows.append(torch.stack([answer.cpu() for answer in answers]))
             seconds += time.perf_counter() - start
+            for name, refine in refiners.items():
+                start = time.perf_counter()
+                with torch.autocast(pixels.device.type, enabled=False):
+                    refined[name].append(refine(out.logits, features[0] if features else out.logits).argmax(1).cpu())
+                extra[name] += time.perf_counter() - start
             progress.update(len(pixels))
-    predicted, alone, routes = (row.clone() for row in torch.cat(rows, dim=1))
-    return {"predicted": predicted, "alone": alone, "routes": routes, "seconds": torch.tensor(seconds)}
+
+    def trace(predicted: Tensor, alone: Tensor, routes: Tensor, seconds: float) -> Trace:
+        costs = {"seconds": torch.tensor(seconds), "peak_bytes": torch.tensor(peak[0])}
+        return {"predicted": predicted.clone(), "alone": alone.clone(), "routes": routes.clone(), **costs}
+
+    predicted, alone, routes = torch.cat(rows, dim=1)
+    own = trace(predicted, alone, routes, seconds)
+    if descriptors:
+        own |= {"descriptors": torch.stack(descriptors), "described": torch.arange(0, len(routes), stride)}
+    results = {name: torch.cat(parts) for name, parts in refined.items()}
+    return own, {name: trace(result, result, routes, seconds + extra[name]) for name, result in results.items()}
 
 
-def score(stream: Stream, traces: Mapping[str, Trace]) -> dict[str, dict[str, Any]]:
-    """Errors in percent. A method whose CFA changed any answer gets a second row, without it."""
-    labels = torch.tensor([sample.label for sample in stream.samples])
-    domains = [sample.domain for sample in stream.samples]
-    late = torch.arange(len(labels)) >= len(labels) // 2
-    parts = {
-        name: torch.tensor([domain == name for domain in domains])
-        for name in (*STANDARD, *EXTRA, CLEAN)
-        if name in domains
-    }
-    rows = {}
-    for name, trace in traces.items():
-        answers = {name: trace["predicted"]}
-        if not torch.equal(trace["predicted"], trace["alone"]):
-            answers[f"{name}, CFA off"] = trace["alone"]
-        for title, predicted in answers.items():
-            wrong = 100 * (predicted != labels).double()
-            rows[title] = {
-                "error": float(wrong.mean()),
-                "second_half_error": float(wrong[late].mean()),
-                "errors": {domain: float(wrong[part].mean()) for domain, part in parts.items()},
-                "second_half_errors": {
-                    domain: float(wrong[part & late].mean()) for domain, part in parts.items() if (part & late).any()
-                },
-                "experts_used": len(set(trace["routes"].tolist()) - {0}),
-                "purity": purity(trace["routes"].tolist(), domains),
-                "seconds_per_image": float(trace["seconds"]) / len(labels),
-            }
-    return rows
+@contextmanager
+def _observed(method: Any, stride: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """In the unadapted model's pass: the latest input of its last linear layer, and what the router would see."""
+    features: list[Tensor] = []
+    descriptors: list[Tensor] = []
+    handles, seen = [], 0
+    if type(method) is Source:
+        backbone = backbone_for(method.model)
 
+        def keep(_: nn.Module, arguments: Arguments) -> None:
+            features[:] = [arguments[0].flatten(1)]
 
-def report(rows: Mapping[str, Mapping[str, Any]]) -> str:
-    parts = []
-    for title, key in (("Error (%), whole stream", "error"), ("Error (%), second half", "second_half_error")):
-        header = ["Method", *rows["source"][f"{key}s"], "All"]
-        body = [[name, *(f"{e:.1f}" for e in (*row[f"{key}s"].values(), row[key]))] for name, row in rows.items()]
-        parts += [title, table(header, body)]
-    costs = [
-        [name, row["experts_used"], f"{row['purity']:.2f}", f"{row['seconds_per_image']:.3f}"]
-        for name, row in rows.items()
-        if "," not in name
-    ]
-    return "\n\n".join([*parts, table(["Method", "Experts used", "Purity", "Seconds an image"], costs)])
+        def describe(_: nn.Module, arguments: Arguments) -> None:
+            nonlocal seen
+            with torch.autocast(arguments[0].device.type, enabled=False):
+                descriptors.extend(backbone.describe(arguments[0]).cpu()[-seen % stride :: stride].clone())
+            seen += len(arguments[0])
+
+        heads = [module for module in method.model.modules() if isinstance(module, nn.Linear)][-1:]
+        handles = [head.register_forward_pre_hook(keep) for head in heads]
+        handles.append(backbone.router_module.register_forward_pre_hook(describe))
+    try:
+        yield features, descriptors
+    finally:
+        for handle in handles:
+            handle.remove()

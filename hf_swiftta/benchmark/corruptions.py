@@ -9,6 +9,10 @@ STANDARD = (
     *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
     *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
 )
+UNITTA_ORDER = (
+    *("motion_blur", "snow", "fog", "shot_noise", "defocus_blur", "contrast", "zoom_blur", "brightness", "frost"),
+    *("elastic_transform", "glass_blur", "gaussian_noise", "pixelate", "jpeg_compression", "impulse_noise"),
+)
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")  # for tuning
 CLEAN = "clean"
 SIDE = 224

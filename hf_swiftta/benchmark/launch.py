@@ -23,9 +23,24 @@ from ..hub.format import Package
 _PACKAGES = ("hf-swiftta", "torch", "transformers", "accelerate", "datasets", "evaluate", "pillow", "numpy")
 
 
-def add_common_flags(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
+def parser(description: str) -> argparse.ArgumentParser:
+    # Abbreviations are off: a later flag could make one ambiguous, and break a script.
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+
+
+def add_common_flags(parser: argparse.ArgumentParser, methods: Sequence[str], own_methods: bool = False) -> None:
+    def method(name: str) -> str:
+        if name not in methods and not (own_methods and ".py:" in name):
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {choices}")
+        return name
+
+    choices = ", ".join([*methods, "FILE.py:CLASS"] if own_methods else methods)
+    about = f"of {choices}; source is always run (default: swiftta)"
+    parser.add_argument("--methods", nargs="+", type=method, default=["swiftta"], metavar="METHOD", help=about)
     parser.add_argument(
-        "--methods", nargs="+", choices=methods, default=["swiftta"], help="source is always run (default: swiftta)"
+        "--attention", choices=("sdpa", "eager"), help="of a transformer; eager is faster on some CPUs in bf16"
     )
     parser.add_argument(
         "--set",
@@ -44,7 +59,7 @@ def method_fields(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """Each method to run, the unadapted model first, with the fields that `--set` changes."""
     fields: dict[str, dict[str, Any]] = {name: {} for name in ("source", *args.methods)}
     for key, value in args.set:
-        method, _, field = key.partition(".")
+        method, _, field = key.rpartition(".")
         if method not in fields or not field:
             raise ValueError(f"--set {key}: write METHOD.FIELD=VALUE, with a method from --methods {list(fields)[1:]}.")
         fields[method][field] = value

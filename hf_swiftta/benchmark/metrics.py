@@ -1,7 +1,8 @@
-"""Scores that need no library: purity, and confusion counts."""
+"""Scores that need no library: purity, confusion counts, and means over seeds."""
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
@@ -18,6 +19,19 @@ def purity(routes: Iterable[int], domains: Iterable[Hashable]) -> float:
     for (route, _), count in counts.items():
         commonest[route] = max(commonest.get(route, 0), count)
     return sum(commonest.values()) / counts.total()
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
+def over_seeds(values: Iterable[float | None]) -> str:
+    """A table's cell: the mean, with the deviation where the values differ."""
+    present = [value for value in values if value is not None]
+    if not present:
+        return "-"
+    return f"{statistics.fmean(present):.1f}" + (f" ± {statistics.stdev(present):.1f}" if len(set(present)) > 1 else "")
 
 
 def confusion(truth: Tensor, predicted: Tensor, classes: int) -> Tensor:

@@ -21,7 +21,7 @@ from ..hub.folder import write_atomically
 from ..images import load_image
 from ..outputs import mask_at
 from .acdc import CLASSES, CONDITIONS, Frame, Route
-from .methods import Method
+from .methods.base import Method, as_output
 from .metrics import confusion
 
 SPANS_A_ROUND = 16  # of the timeline
@@ -110,7 +110,7 @@ class Job:
         frames: Sequence[Frame],
         data: datasets.Dataset,
         convert: Callable[[Image.Image], Tensor],
-        progress: tqdm,  # type: ignore[type-arg]
+        progress: tqdm,
         save_every: float,
     ) -> None:
         tally, shown, saved = self.tally(), showcase(frames), time.monotonic()
@@ -120,7 +120,7 @@ class Job:
             row = data[index]
             pixels, truth = convert(load_image(row["image"]))[None], torch.from_numpy(np.array(row["label"])).long()
             start = time.perf_counter()
-            out = method(pixels)
+            out = as_output(method(pixels))
             mask = mask_at(out.logits[0], (truth.shape[0], truth.shape[1]))
             tally.tensors["seconds"] += time.perf_counter() - start
             tally.add(self.route, frames[index], confusion(truth, mask, len(CLASSES)), int(out.expert_ids))

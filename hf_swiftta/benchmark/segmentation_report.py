@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..hub.card import table
 from .acdc import CLASSES, CONDITIONS, Frame, Route
-from .metrics import purity
+from .metrics import mean_of, over_seeds, purity
 from .miou import mean_iou
 from .segmentation import Tally
 
@@ -24,18 +24,13 @@ class Outcome:
     tally: Tally
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None
-
-
 def record(outcome: Outcome, frames: Sequence[Frame]) -> Record:
     """One run's entry in `results.json`. mIoU is taken for each condition, then averaged over the conditions."""
     tensors, route = outcome.tally.tensors, outcome.route
 
     def by_condition(cells: Any) -> dict[str, Any]:
         scores = {name: mean_iou(cells[:, index])["miou"] for index, name in enumerate(CONDITIONS)}
-        return {"miou": _mean(scores.values()), "conditions": scores}
+        return {"miou": mean_of(scores.values()), "conditions": scores}
 
     experts = tensors["experts"].tolist()
     return {
@@ -51,14 +46,6 @@ def record(outcome: Outcome, frames: Sequence[Frame]) -> Record:
     }
 
 
-def _cell(values: Iterable[float | None]) -> str:
-    """The mean over seeds, with their deviation where they differ."""
-    present = [value for value in values if value is not None]
-    if not present:
-        return "-"
-    return f"{statistics.fmean(present):.1f}" + (f" ± {statistics.stdev(present):.1f}" if len(set(present)) > 1 else "")
-
-
 def tables(records: Sequence[Record]) -> str:
     methods, settings = (list(dict.fromkeys(record[key] for record in records)) for key in ("method", "setting"))
     runs = {(m, s): [r for r in records if (r["method"], r["setting"]) == (m, s)] for m in methods for s in settings}
@@ -67,8 +54,8 @@ def tables(records: Sequence[Record]) -> str:
         rows = [
             [
                 m,
-                *(_cell(r["miou"] for r in runs[m, s]) for s in settings),
-                _cell([_mean(r["miou"] for s in settings for r in runs[m, s])]),
+                *(over_seeds(r["miou"] for r in runs[m, s]) for s in settings),
+                over_seeds([mean_of(r["miou"] for s in settings for r in runs[m, s])]),
             ]
             for m in methods
         ]
@@ -79,21 +66,22 @@ def tables(records: Sequence[Record]) -> str:
             rounds = list(zip(*(run["rounds"] for run in runs[method, setting]), strict=True))
             constant = method == "source" and setting == "continual"
             for number, seeds in enumerate(rounds[:1] if constant else rounds, start=1):
-                scores = [_cell(seed["conditions"][name] for seed in seeds) for name in CONDITIONS]
+                scores = [over_seeds(seed["conditions"][name] for seed in seeds) for name in CONDITIONS]
                 rows.append(
-                    [method, "any" if constant else str(number), *scores, _cell(seed["miou"] for seed in seeds)]
+                    [method, "any" if constant else str(number), *scores, over_seeds(seed["miou"] for seed in seeds)]
                 )
         parts += [f"## mIoU by condition and round: {setting}", table(["Method", "Round", *CONDITIONS, "Mean"], rows)]
 
     first = {method: runs[method, settings[0]] for method in methods}
     rows = [
-        [name, *(_cell(r["last_round_class_iou"][name] for r in own) for own in first.values())] for name in CLASSES
+        [name, *(over_seeds(r["last_round_class_iou"][name] for r in own) for own in first.values())]
+        for name in CLASSES
     ]
     parts += [f"## IoU by class: {settings[0]}, last round, all conditions", table(["Class", *methods], rows)]
     rows = [
         [
             method,
-            _cell(run["experts_used"] for run in own),
+            over_seeds(run["experts_used"] for run in own),
             *(f"{statistics.fmean(run[key] for run in own):.2f}" for key in ("purity", "seconds_per_frame")),
         ]
         for method, own in first.items()

@@ -10,6 +10,10 @@ import numpy as np
 
 #: Correlation (independent, correlated, continual), then balance (balanced, imbalanced). Table 3's order.
 DOMAIN_SETTINGS = ("i1", "n1", "11", "iu", "nu", "1u")
+CLASS_SETTINGS = ("i1", "iu", "n1", "nu")
+SETTINGS = tuple(f"{classes}-{domains}" for classes in CLASS_SETTINGS for domains in DOMAIN_SETTINGS)
+_TABLE_2 = ("i1-11", "i1-i1", *(f"{c}-{d}" for c in ("n1", "nu") for d in ("11", "i1", "iu", "n1", "nu")))
+GROUPS = {"paper": _TABLE_2, "all": SETTINGS}
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,6 @@ class Chain:
 
     stay: float | None = None
     imbalance: float = 1.0
-
-    @classmethod
-    def for_domains(cls, setting: str) -> Chain:
-        return cls({"i": None, "n": 0.85, "1": 1.0}[setting[0]], {"1": 1.0, "u": 5.0}[setting[1]])
 
     def sample(self, states: int, length: int, rng: np.random.Generator) -> list[int]:
         if states == 1:
@@ -42,19 +42,45 @@ class Chain:
         return sequence
 
 
+@dataclass(frozen=True)
+class Factors:
+    """How correlated an `n` chain is, and how imbalanced a `u` chain. The values are UniTTA's."""
+
+    domain_stay: float = 0.85
+    domain_imbalance: float = 5.0
+    class_stay: float = 0.95
+    class_imbalance: float = 10.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            low, high = (0, 1) if name.endswith("stay") else (1, float("inf"))
+            if not low <= value < high:
+                raise ValueError(f"--{name.replace('_', '-')} must be from {low} to below {high}, got {value}.")
+
+    def domains(self, setting: str) -> Chain:
+        return _chain(setting, self.domain_stay, self.domain_imbalance)
+
+    def classes(self, setting: str) -> Chain:
+        return _chain(setting, self.class_stay, self.class_imbalance)
+
+
+def _chain(setting: str, stay: float, imbalance: float) -> Chain:
+    return Chain({"i": None, "n": stay, "1": 1.0}[setting[0]], imbalance if setting[1] == "u" else 1.0)
+
+
 def _by_quota(shares: np.ndarray, stay: float, length: int, rng: np.random.Generator) -> list[int]:
     """Where no chain has these shares: every state stays alike, and retires once its quota is used."""
     quotas = np.diff(np.round(np.cumsum(shares) * length).astype(int), prepend=0)
     if stay == 1:
         return np.repeat(np.arange(len(shares)), quotas).tolist()
-    state, sequence = int(rng.choice(np.flatnonzero(quotas))), []
-    for _ in range(length):
+    others, sequence = np.flatnonzero(quotas).tolist(), []
+    state = others.pop(rng.integers(len(others)))
+    for chance, hop in rng.random((length, 2)).tolist():
         sequence.append(state)
         quotas[state] -= 1
-        others = np.flatnonzero(quotas)
-        others = others[others != state]
-        if len(others) and (quotas[state] == 0 or rng.random() >= stay):
-            state = int(rng.choice(others))
+        if others and (quotas[state] == 0 or chance >= stay):
+            left, state = state, others.pop(int(hop * len(others)))
+            others += [left] if quotas[left] else []
     return sequence
 
 

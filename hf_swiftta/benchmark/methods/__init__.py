@@ -1,34 +1,81 @@
-"""The methods that a recipe can run, by name."""
+"""The methods that a recipe can run, by name. `docs/benchmark.md` shows how to add one's own."""
 
 from __future__ import annotations
 
 import inspect
+import runpy
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from ...config import SwiTTAConfig
+from ...backbones import backbone_for
+from ...config import SwiTTAConfig, resolve
 from ...wrapper import SwiTTAWrapper
 from .base import Method
+from .bn import BatchStatistics
 from .cotta import CoTTA
-from .ours import Source, SwiTTA
+from .lame import LAME
+from .ours import CFAAlone, Source, SwiTTA
+from .roid import ROID
+from .sar import SAR
 from .tent import Tent
 
-BASELINES: dict[str, type[Method]] = {"source": Source, "tent": Tent, "cotta": CoTTA}
+BASELINES: dict[str, type[Method]] = {
+    "source": Source,
+    "bn": BatchStatistics,
+    "tent": Tent,
+    "sar": SAR,
+    "roid": ROID,
+    "cotta": CoTTA,
+}
 OURS: dict[str, Callable[..., SwiTTAConfig]] = {"swiftta": SwiTTAConfig, "swiftta-paper": SwiTTAConfig.paper}
+#: These only rework the unadapted model's logits and features, so they share its pass.
+REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone}
+#: The ablation with no CFA. It is `swiftta`'s own answer before CFA, so it shares that pass.
+ROUTER = "router"
+
+#: By the kind of backbone, where a method's best setting is not its paper's. `docs/benchmark.md` has the search.
+TUNED: dict[str, dict[str, dict[str, Any]]] = {
+    "ViT": {},
+    "SegFormer": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
+    "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
+}
+
+
+def imported(name: str) -> Any:
+    """What `FILE.py:NAME` names. The user's own file is run."""
+    path, _, attribute = name.rpartition(":")
+    if not Path(path).is_file() or attribute not in (names := runpy.run_path(path)):
+        raise ValueError(f"{name} is not of the form FILE.py:NAME, with a file that exists and defines that name.")
+    return names[attribute]
+
+
+def _class(name: str) -> Any:
+    return BASELINES.get(name) or REFINERS.get(name) or imported(name)
 
 
 def is_random(name: str) -> bool:
-    return name in BASELINES and BASELINES[name].random
+    return name not in OURS and "seed" in inspect.signature(_class(name)).parameters
 
 
-def build(name: str, fields: Mapping[str, Any], seed: int, load: Callable[[SwiTTAConfig], SwiTTAWrapper]) -> Method:
-    """A method on a model of its own, which `load` brings. Ours come uncalibrated, unless a calibration ships."""
+def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> dict[str, Any]:
+    """All of a method's settings for this model, with `fields` checked and applied."""
+    backbone = backbone_for(wrapper.model)
     if name in OURS:
-        return SwiTTA(load(OURS[name](**fields)))
-    parameters = inspect.signature(BASELINES[name]).parameters.values()
-    known = [parameter.name for parameter in parameters if isinstance(parameter.default, float)]
+        return vars(resolve(OURS[name](**fields), backbone.presets))
+    parameters = inspect.signature(_class(name)).parameters.values()
+    known = {p.name: p.default for p in parameters if isinstance(p.default, (int, float, str)) and p.name != "seed"}
     for field, value in fields.items():
-        if field not in known or not isinstance(value, (int, float)):
-            raise ValueError(f"Cannot set {name}.{field} to {value!r}. Its settings are numbers: {known}.")
-    arguments = {"model": load(SwiTTAConfig()).model, **fields, **({"seed": seed} if is_random(name) else {})}
-    return BASELINES[name](**arguments)
+        expected = type(known.get(field))
+        if field not in known or not (type(value) is expected or (expected, type(value)) == (float, int)):
+            raise ValueError(f"Cannot set {name}.{field} to {value!r}. Its settings and their defaults are {known}.")
+    return known | TUNED[type(backbone).__name__].get(name, {}) | dict(fields)
+
+
+def build(name: str, settings: Mapping[str, Any], seed: int, load: Callable[[SwiTTAConfig], SwiTTAWrapper]) -> Any:
+    """A method, from `resolved` settings, on a model of its own that `load` brings."""
+    if name in OURS:
+        return SwiTTA(load(SwiTTAConfig(**settings)))
+    if name in REFINERS:
+        return REFINERS[name](**settings)
+    return _class(name)(load(SwiTTAConfig()).model, **settings, **({"seed": seed} if is_random(name) else {}))

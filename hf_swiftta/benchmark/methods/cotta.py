@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ...outputs import SwiTTAOutput
-from .base import AdamMethod, unrouted
+from .base import GradientMethod
 
 SCALES = (0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0)
 
@@ -27,14 +26,12 @@ def scales_and_flips(model: nn.Module, pixels: Tensor, shape: torch.Size) -> Ite
             yield interpolate(logits.float(), shape[-2:], mode="bilinear")
 
 
-class CoTTA(AdamMethod):
+class CoTTA(GradientMethod):
     """A student learns from its own moving average, and a few of its weights return to the source at every step.
 
     The teacher's answer is the output and the target. Where the source model is unsure of an image,
     that answer is the mean over augmented views.
     """
-
-    random = True
 
     def __init__(
         self,
@@ -48,11 +45,11 @@ class CoTTA(AdamMethod):
     ) -> None:
         self.student = model.eval()
         self.source, self.teacher = (copy.deepcopy(model).requires_grad_(False) for _ in range(2))
-        super().__init__(model.parameters(), learning_rate)
+        super().__init__(model, model.parameters(), learning_rate, adam=True)
         self.teacher_momentum, self.restore, self.confidence, self.views = teacher_momentum, restore, confidence, views
         self.draws = torch.tensor(seed * 1_000_003)  # seeds each step, so that a resumed run draws the same
 
-    def __call__(self, pixels: Tensor) -> SwiTTAOutput:
+    def __call__(self, pixels: Tensor) -> Tensor:
         with torch.no_grad():
             target = self.teacher(pixel_values=pixels).logits.float().softmax(1)
             sureness = self.source(pixel_values=pixels).logits.float().softmax(1).amax(1)
@@ -60,7 +57,7 @@ class CoTTA(AdamMethod):
             if unsure.any():
                 views = [logits.softmax(1) for logits in self.views(self.teacher, pixels[unsure], target.shape)]
                 target[unsure] = torch.stack(views).mean(0)
-        self.descend(nn.functional.cross_entropy(self.student(pixel_values=pixels).logits.float(), target))
+        self.step(self.gradients(nn.functional.cross_entropy(self.student(pixel_values=pixels).logits.float(), target)))
 
         generator = torch.Generator(pixels.device).manual_seed(int(self.draws))
         self.draws += 1
@@ -70,7 +67,7 @@ class CoTTA(AdamMethod):
                 teacher.lerp_(student, 1 - self.teacher_momentum)
                 restored = torch.rand(student.shape, generator=generator, device=student.device) < self.restore
                 student.copy_(torch.where(restored, source, student))
-        return unrouted(target.clamp_min(1e-30).log())
+        return target.clamp_min(1e-30).log()
 
     def tensors(self) -> Mapping[str, Tensor]:
         teacher = {f"teacher.{index}": parameter.data for index, parameter in enumerate(self.teacher.parameters())}

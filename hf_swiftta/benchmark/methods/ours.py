@@ -1,4 +1,4 @@
-"""The wrapper as a benchmark method, and the unadapted model."""
+"""The wrapper and its parts as benchmark methods, and the unadapted model."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ... import cfa
+from ...config import Settings, SwiTTAConfig, resolve
 from ...outputs import SwiTTAOutput
 from ...wrapper import SwiTTAWrapper
-from .base import Method, unrouted
+from .base import Method, logits_of
 
 
 class Source(Method):
@@ -17,14 +19,8 @@ class Source(Method):
         self.model = model.eval()
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> SwiTTAOutput:
-        return unrouted(self.model(pixel_values=pixels).logits)
-
-    def save(self, folder: Path) -> None:
-        """It learns nothing."""
-
-    def load(self, folder: Path) -> None:
-        """It learns nothing."""
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return logits_of(self.model, pixels)
 
 
 class SwiTTA(Method):
@@ -39,3 +35,21 @@ class SwiTTA(Method):
 
     def load(self, folder: Path) -> None:
         self.wrapper = SwiTTAWrapper.from_pretrained(folder, base_model=self.wrapper.model)
+
+
+class CFAAlone:
+    """The ablation with no router and no experts."""
+
+    def __init__(
+        self, cfa: str = Settings.cfa, cfa_window: int = Settings.cfa_window, cfa_protect: float = Settings.cfa_protect
+    ) -> None:
+        config = SwiTTAConfig(cfa=cfa, cfa_window=cfa_window, cfa_protect=cfa_protect)  # type: ignore[arg-type]
+        self.settings = resolve(config, {"default": {}})
+        self.contexts: dict[str, Tensor] = {}
+
+    def __call__(self, logits: Tensor, features: Tensor) -> Tensor:
+        if (aggregate := cfa.aggregator(self.settings)) is None:
+            return logits
+        results, contexts = aggregate(self.contexts, logits.cpu().unbind(), [""] * len(logits))
+        self.contexts = dict(contexts)
+        return torch.stack(results)

@@ -1,0 +1,98 @@
+"""A seeded stream of labelled photos in one UniTTA setting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from .corpus import Photos
+from .corruptions import CLEAN
+from .streams import Factors, deal
+
+NOISE, AFTERWARDS = "pure noise", "clean afterwards"
+UNLABELLED = -1
+
+
+class Order(NamedTuple):
+    """What each position shows."""
+
+    domains: np.ndarray  # names
+    labels: np.ndarray
+    photos: np.ndarray  # places among the domain's photos
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    domains: Mapping[str, Photos]  # in the continual order, the commonest first
+    setting: str
+    length: int
+    seed: int
+    factors: Factors = field(default_factory=Factors)
+    clean: Photos | None = None  # needed by `clean_share` and `clean_after`
+    clean_share: float = 0.0  # of the positions, at random
+    noise_share: float = 0.0
+    clean_after: int = 0  # clean photos that follow the stream, scored apart
+
+    @property
+    def identity(self) -> object:
+        photos = [(name, own.identity) for name, own in self.domains.items()]
+        used = self.clean and (self.clean_share or self.clean_after) and self.clean.identity
+        return {**vars(self), "domains": photos, "clean": used or None}
+
+    def order(self) -> Order:
+        rng, names = np.random.default_rng(self.seed), np.array([*self.domains, CLEAN, NOISE, AFTERWARDS], dtype=object)
+        class_setting, domain_setting = self.setting.split("-")
+        domains = names[self.factors.domains(domain_setting).sample(len(self.domains), self.length, rng)]
+        chance = rng.random(self.length)
+        domains[chance < self.clean_share] = CLEAN
+        if class_setting == "i1":
+            # Domains with equally many photos draw from one deck, so no photo comes back before all have been shown.
+            sizes = [len(self._photos(domain).labels) for domain in domains]
+            photos = np.array(deal(sizes, sizes, rng))
+        else:
+            photos = self._by_class(domains, class_setting, rng)
+        if self.clean_after:
+            deck = [len(self._photos(CLEAN).labels)] * self.clean_after
+            domains = np.concatenate([domains, names[[-1] * self.clean_after]])
+            photos = np.concatenate([photos, deal(deck, deck, rng)])
+        labels = np.empty(len(photos), np.int64)
+        for name in set(domains):
+            labels[domains == name] = self._photos(name).labels[photos[domains == name]]
+        noisy = np.flatnonzero(chance >= 1 - self.noise_share)
+        domains[noisy], labels[noisy] = NOISE, UNLABELLED
+        return Order(domains, labels, photos)
+
+    def _by_class(self, domains: np.ndarray, setting: str, rng: np.random.Generator) -> np.ndarray:
+        cells: dict[tuple[str, int], np.ndarray] = {}
+        present = set(domains)
+        for name in present:
+            labels = self._photos(name).labels
+            classes, counts = np.unique(labels, return_counts=True)
+            members = np.split(labels.argsort(kind="stable"), counts.cumsum()[:-1])
+            cells |= {(name, label): own for label, own in zip(classes.tolist(), members, strict=True)}
+        shared = sorted({label for _, label in cells if all((name, label) in cells for name in present)})
+        if not shared:
+            raise ValueError(f"No class has photos under every corruption, so {self.setting} cannot be drawn.")
+        states = self.factors.classes(setting).sample(len(shared), self.length, rng)
+        keys = [(name, shared[state]) for name, state in zip(domains, states, strict=True)]
+        picks = deal(keys, [len(cells[key]) for key in keys], rng)
+        return np.array([cells[key][pick] for key, pick in zip(keys, picks, strict=True)])
+
+    def _photos(self, domain: str) -> Photos:
+        photos = self.domains.get(domain, self.clean)
+        if photos is None:
+            raise ValueError("This stream needs clean photos, and has none.")
+        return photos
+
+    def images(self) -> Iterator[Image.Image]:
+        order, rng = self.order(), np.random.default_rng([self.seed, 1])
+        width, height = next(iter(self.domains.values())).image(0).size
+        for domain, photo in zip(order.domains, order.photos, strict=True):
+            if domain == NOISE:
+                yield Image.fromarray(rng.normal(127.5, 64, (height, width, 3)).clip(0, 255).astype(np.uint8))
+            else:
+                yield self._photos(domain).image(photo)

@@ -1,0 +1,228 @@
+"""The UniTTA benchmark for classifiers: the flags and the jobs that the ImageNet-C and CIFAR-C recipes share."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from accelerate.utils import gather_object
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from ..cli.arguments import positive, share
+from ..config import SwiTTAConfig
+from ..hub import folder
+from ..images import preprocess
+from ..wrapper import SwiTTAWrapper
+from . import classification, classification_report, launch, methods
+from .classification import Trace
+from .classification_scores import Outcome
+from .corpus import Photos
+from .corruptions import EXTRA, STANDARD, UNITTA_ORDER
+from .photo_stream import Stream
+from .streams import GROUPS, SETTINGS, Factors
+
+MOST_SAMPLES = 10_000_000
+_TRACE = "trace.safetensors"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "class setting, then domain setting, such as n1-nu; or the groups paper and all (default: i1-i1)"
+    add("--settings", nargs="+", choices=(*SETTINGS, *GROUPS), default=["i1-i1"], metavar="NAME", help=about)
+    about = "in the continual order (default: UniTTA's order of the 15)"
+    add("--corruptions", nargs="+", choices=(*STANDARD, *EXTRA), default=UNITTA_ORDER, metavar="NAME", help=about)
+    add("--severity", type=int, choices=range(1, 6), default=5)
+    add("--samples", type=positive, help="a stream's length (default: as many as one corruption has photos)")
+    add("--batch-size", type=positive, default=16, help="default: 16; the paper has 64")
+    add("--seeds", nargs="+", type=int, default=[0])
+    for factor in fields(Factors):
+        add(f"--{factor.name.replace('_', '-')}", type=float, default=factor.default, help="default: %(default)s")
+    add("--window", nargs="+", type=positive, help="the paper's CFA with these window sizes, in place of the filter")
+    add("--clean-share", type=share, default=0.0, help="of the stream, left clean")
+    add("--noise-share", type=share, default=0.0, help="of the stream, replaced by pure noise and not scored")
+    add("--clean-after", type=positive, default=0, metavar="N", help="then score N clean photos, apart from the rest")
+    add("--output", type=Path, help="a folder for the report, plots, results.json, finished jobs and the bank")
+    names = [*(name for name in methods.BASELINES if name != "cotta"), *methods.REFINERS, methods.ROUTER, *methods.OURS]
+    launch.add_common_flags(parser, names, own_methods=True)
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    args = parser.parse_args()
+    if args.resume and not args.output:
+        parser.error("--resume needs --output")
+    if min(args.seeds) < 0:
+        parser.error("--seeds cannot be negative")
+    if args.clean_share + args.noise_share >= 1:
+        parser.error("--clean-share and --noise-share leave no corrupted images")
+    if (args.samples or 0) + args.clean_after > MOST_SAMPLES:
+        parser.error(f"a stream has at most {MOST_SAMPLES:,} images")
+    args.settings = list(dict.fromkeys(setting for name in args.settings for setting in GROUPS.get(name, [name])))
+    args.seeds, args.corruptions = (list(dict.fromkeys(values)) for values in (args.seeds, args.corruptions))
+    return args
+
+
+def streams(
+    args: argparse.Namespace, photos: Callable[[str], tuple[Mapping[str, Photos], Photos | None]]
+) -> list[Stream]:
+    """`photos` gives a setting's corrupted photos by domain, and its clean ones if there are any."""
+    factors, made = Factors(*(getattr(args, factor.name) for factor in fields(Factors))), []
+    for setting, seed in itertools.product(args.settings, args.seeds):
+        domains, clean = photos(setting)
+        if clean is None and (args.clean_share or args.clean_after):
+            raise ValueError("--clean-share and --clean-after need labelled clean photos. Name them with --clean.")
+        length = args.samples or max(len(own.labels) for own in domains.values())
+        extras = (clean, args.clean_share, args.noise_share, args.clean_after)
+        made.append(Stream(domains, setting, length, seed, factors, *extras))
+    return made
+
+
+@dataclass(frozen=True)
+class Job:
+    """One method, with one choice of its settings, on one stream."""
+
+    title: str
+    method: str
+    settings: Mapping[str, Any]
+    stream: Stream
+    name: str  # of its folder
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model under test."""
+
+    name: str
+    load: Callable[[SwiTTAConfig], SwiTTAWrapper]  # a fresh copy, on the CPU
+    clean: Callable[[], Any] | None  # what to calibrate on, if the user named any
+    clean_name: str | None
+
+
+class Benchmark:
+    """Everything that can be refused is refused on building it, before the first image."""
+
+    def __init__(self, args: argparse.Namespace, subject: Subject, streams: Sequence[Stream]) -> None:
+        self.args, self.subject, self.accelerator = args, subject, launch.accelerator()
+        self.banked = launch.bank_method(args)
+        base = subject.load(SwiTTAConfig())
+        self.processor = base.image_processor
+        self.base = base if base.is_calibrated or subject.clean else None
+        self.variants = list(self._variants(base))
+        for _, method, settings in self.variants:
+            if method in methods.OURS and subject.clean is None:
+                if not subject.load(SwiTTAConfig(**settings)).is_calibrated:
+                    raise ValueError(f"No calibration ships for {subject.name}. Name clean photos with --source.")
+            elif method not in methods.OURS and method != "source":
+                methods.build(method, settings, 0, subject.load)
+        self.jobs = [self._job(*variant, stream) for stream in streams for variant in self.variants]
+
+    def _variants(self, base: SwiTTAWrapper) -> list[tuple[str, str, dict[str, Any]]]:
+        """A list in `--set` makes one variant a value."""
+        chosen, variants = launch.method_fields(self.args), []
+        if chosen.pop(methods.ROUTER, None):
+            raise ValueError("router has no settings of its own: it is swiftta before CFA. Set swiftta's.")
+        if methods.ROUTER in self.args.methods:
+            chosen.setdefault("swiftta", {})
+        for method, own in chosen.items():
+            if self.args.window and method in ("cfa", *methods.OURS):
+                own = {"cfa": "window", "cfa_window": self.args.window, **own}
+            lists = {field: value if isinstance(value, list) else [value] for field, value in own.items()}
+            if not all(lists.values()):
+                raise ValueError(f"--set gives {method} an empty list.")
+            for values in itertools.product(*lists.values()):
+                picked = dict(zip(lists, values, strict=True))
+                title = " ".join([method, *(f"{field}={picked[field]}" for field in lists if len(lists[field]) > 1)])
+                variants.append((title, method, methods.resolved(method, picked, base)))
+        return variants
+
+    def _job(self, title: str, method: str, settings: Mapping[str, Any], stream: Stream) -> Job:
+        args = self.args
+        pass_ = (self.subject.name, args.batch_size, self.accelerator.mixed_precision, args.attention)
+        own: object = self.subject.clean_name if method in methods.OURS else None
+        if ".py:" in method:
+            own = Path(method.rpartition(":")[0]).read_bytes()
+        name = launch.job_name(method.rpartition(":")[2], pass_, stream.identity, settings, own)
+        return Job(title, method, settings, stream, name)
+
+    def _load(self, config: SwiTTAConfig) -> SwiTTAWrapper:
+        wrapper = self.subject.load(config).to(self.accelerator.device)
+        if self.args.attention:
+            wrapper.model.set_attn_implementation(self.args.attention)
+        return wrapper
+
+    def _convert(self, image: Image.Image) -> Tensor:
+        return preprocess(self.processor, image).to(self.accelerator.device)
+
+    def run(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            place, accelerator = Path(self.args.output or scratch, "jobs"), self.accelerator
+            # A job's owner does not depend on what is finished, so machines need share no disk.
+            leaders = sorted((job for job in self.jobs if job.method not in methods.REFINERS), key=lambda j: j.title)
+            passes = [
+                [leader, *(j for j in self.jobs if j.stream is leader.stream and j.method in methods.REFINERS)]
+                if leader.method == "source"
+                else [leader]
+                for leader in leaders[accelerator.process_index :: accelerator.num_processes]
+            ]
+            due = [
+                jobs
+                for jobs in passes
+                if not (self.args.resume and all((place / job.name / _TRACE).exists() for job in jobs))
+            ]
+            total = sum(jobs[0].stream.length + jobs[0].stream.clean_after for jobs in due)
+            with tqdm(total=total, unit="image", position=accelerator.local_process_index) as progress:
+                for jobs in due:
+                    self._pass(jobs, place, progress)
+            kept = next((job for job in self.jobs if job.method == self.banked), None)
+            done = [
+                (job.name, _read(place / job.name), folder.read(place / job.name) if job is kept else None)
+                for job in itertools.chain(*passes)
+            ]
+        done = gather_object(done)
+        if accelerator.is_main_process:
+            self._report({name: trace for name, trace, _ in done}, next((bank for *_, bank in done if bank), None))
+        accelerator.end_training()
+
+    def _pass(self, jobs: Sequence[Job], place: Path, progress: tqdm) -> None:
+        leader, stream = jobs[0], jobs[0].stream
+        progress.set_description(f"{leader.title}, {stream.setting}, seed {stream.seed}")
+        method, *others = (methods.build(job.method, job.settings, stream.seed, self._load) for job in jobs)
+        refiners = {job.name: refiner for job, refiner in zip(jobs[1:], others, strict=True)}
+        with self.accelerator.autocast():
+            if isinstance(method, methods.SwiTTA) and self.subject.clean:
+                method.wrapper.calibrate(self.subject.clean())
+            own, refined = classification.run(method, refiners, stream, self._convert, self.args.batch_size, progress)
+        for name, trace in {**refined, leader.name: own}.items():
+            (place / name).mkdir(parents=True, exist_ok=True)
+            if isinstance(method, methods.SwiTTA):
+                method.save(place / name)
+            folder.write_atomically(place / name / _TRACE, safetensors.torch.save(trace))
+
+    def _report(self, traces: Mapping[str, Trace], bank: Any) -> None:
+        args, outcomes = self.args, []
+        for stream, jobs in itertools.groupby(self.jobs, key=lambda job: job.stream):
+            order = stream.order()
+            for job in jobs:
+                outcome = Outcome(job.title, stream.setting, stream.seed, order, traces[job.name], job.settings)
+                if job.method == "swiftta" and methods.ROUTER in args.methods:
+                    title, alone = job.title.replace("swiftta", methods.ROUTER, 1), outcome.trace["alone"]
+                    outcomes.append(replace(outcome, method=title, trace=outcome.trace | {"predicted": alone}))
+                outcomes.append(outcome)
+        space = None
+        if self.base is not None:
+            if self.subject.clean:
+                self.base.calibrate(self.subject.clean())
+            space = self.base._keeper.state.calibrated().space
+        classification_report.publish(args, self.accelerator, self.subject.name, outcomes, space, bank)
+
+
+def _read(job_folder: Path) -> Trace:
+    return safetensors.torch.load((job_folder / _TRACE).read_bytes())
