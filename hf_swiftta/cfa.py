@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ Contexts = Mapping[str, Tensor]
 
 STAY = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98)
 FORGETTING = 0.99
+TRUST = 2
+DOUBT = 3.0
 
 
 class Aggregator(ABC):
@@ -39,6 +41,17 @@ class Aggregator(ABC):
             overruled = result.argmax() != alone.argmax()
             results.append(alone if overruled and alone.max() > math.log(self.settings.cfa_protect) else result)
         return results, contexts
+
+    def preview(self, contexts: Contexts, streams: Sequence[str]) -> Callable[[Tensor], Tensor]:
+        """A function that puts one batch of logits after another in context, on a private copy of the contexts."""
+        names = iter(streams)
+
+        def in_context(logits: Tensor) -> Tensor:
+            nonlocal contexts
+            results, contexts = self(contexts, logits.cpu().unbind(), [next(names) for _ in logits])
+            return torch.stack(results).to(logits.device)
+
+        return in_context
 
     @abstractmethod
     def step(self, context: Tensor | None, frame: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,9 +94,10 @@ class Filter(Aggregator):
         joint = (stay * context[:, :-1] + (1 - stay) / classes).log() + frame
         likelihood = joint.logsumexp(1, keepdim=True)
         belief = joint - likelihood
-        evidence = FORGETTING * context[:, -1:] + likelihood
+        evidence = FORGETTING * context[:, -1:] + (TRUST * frame.max()).exp() * likelihood
         evidence = evidence - evidence.max()
-        return (belief + evidence.log_softmax(0)).logsumexp(0), torch.cat([belief.exp(), evidence], dim=1)
+        weights = (evidence + DOUBT * (stay == 0)).log_softmax(0)
+        return (belief + weights).logsumexp(0), torch.cat([belief.exp(), evidence], dim=1)
 
     def accepts(self, context: Tensor, classes: int) -> bool:
         belief = context[..., :-1] if context.shape == (len(STAY), classes + 1) else None

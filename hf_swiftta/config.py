@@ -14,10 +14,20 @@ MAX_STREAMS = 4096
 
 _Positive = Annotated[float, Field(gt=0)]
 _Weight = Annotated[float, Field(ge=0)]
+_Share = Annotated[float, Field(gt=0, le=1)]
 _Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 #: Fields that give a bank's tensors their shape or meaning. They are fixed once it has experts.
-STRUCTURAL = ("router", "layer_norms", "prompts", "delta_units", "optimizer", "class_term")
+STRUCTURAL = (
+    "router",
+    "layer_norms",
+    "prompts",
+    "delta_units",
+    "optimizer",
+    "class_term",
+    "batch_norm",
+    "common_share",
+)
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False))
@@ -46,7 +56,6 @@ class SwiTTAConfig:
 
     alignment_weight: _Weight | None = None
     entropy_weight: _Weight | None = None
-    entropy_limit: Annotated[float, Field(gt=0, le=1)] | None = None
     class_term: bool | None = None
     statistics_momentum: _Momentum | None = None
 
@@ -56,10 +65,19 @@ class SwiTTAConfig:
     variance_momentum: _Momentum | None = None
     schedule: Literal["age", "gap", "constant"] | None = None
     images_per_step: Annotated[int, Field(ge=1)] | None = None
+    settle_after: Annotated[int, Field(ge=0)] | None = None
+    guard: bool | None = None
+    checkpointing: bool | None = None
+
+    batch_norm: Literal["blend", "balanced"] | None = None
+    test_share: _Share | None = None
+    class_rate: _Share | None = None
+    common_share: _Momentum | None = None
 
     cfa: Literal["filter", "window", "off"] | None = None
     cfa_window: Annotated[int, Field(ge=1, le=1024)] | None = None
-    cfa_protect: Annotated[float, Field(gt=0, le=1)] | None = None
+    cfa_protect: _Share | None = None
+    cfa_feedback: bool | None = None
     max_streams: Annotated[int, Field(ge=1, le=MAX_STREAMS)] | None = None
 
     @classmethod
@@ -81,19 +99,26 @@ class Settings:
     prompts: int = 0
     delta_units: str = "relative"
     alignment_weight: float = 1.0
-    entropy_weight: float = 0.1
-    entropy_limit: float = 0.4
+    entropy_weight: float = 0.02
     class_term: bool = True
-    statistics_momentum: float = 0.95
+    statistics_momentum: float = 0.9
     optimizer: str = "adam"
     learning_rate: float = 0.02
     gradient_momentum: float = 0.5
     variance_momentum: float = 0.99
     schedule: str = "age"
     images_per_step: int = 16
+    settle_after: int = 2000
+    guard: bool = True
+    checkpointing: bool = False
+    batch_norm: str = "blend"
+    test_share: float = 0.3
+    class_rate: float = 0.25
+    common_share: float = 0.0
     cfa: str = "filter"
     cfa_window: int = 16
     cfa_protect: float = 0.9
+    cfa_feedback: bool = True
     max_streams: int = 256
 
     def public(self) -> SwiTTAConfig:
@@ -105,11 +130,13 @@ PAPER: Mapping[str, Any] = {
     "router": "paper",
     "router_momentum": 0.95,
     "delta_units": "plain",
-    "entropy_limit": 1.0,
     "class_term": False,
     "statistics_momentum": 0.99,
     "schedule": "constant",
+    "settle_after": 0,
+    "guard": False,
     "cfa_protect": 1.0,
+    "cfa_feedback": False,
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .backbones.base import Backbone, blank_rows, non_finite_rows
-from .backbones.hooks import Arguments, Taps
 from .config import Settings
 from .experts.bank import Bank
 from .experts.learner import Expert, Lesson, Tensors
+from .hooks import Arguments, Taps
 from .router import ROUTERS, Routing
 from .statistics import SourceSpace
 
@@ -24,10 +24,21 @@ from .statistics import SourceSpace
 class Calibration:
     """What clean images look like to the base model."""
 
-    images: int
+    images: int  # 0 if it was read off the model itself
     space: SourceSpace  # for the router
     source: Tensors  # for the experts
     credit: str | None = None  # for the images
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the router decided for a batch."""
+
+    calibration: Calibration
+    routing: Routing
+    experts: dict[int, Expert]
+    teaches: list[bool]  # whether an image's expert takes note of it
+    groups: list[list[int]]  # rows that pass together: those that need a gradient, then the rest
 
 
 @dataclass(frozen=True)
@@ -43,29 +54,77 @@ class Engine:
         self.backbone, self.settings = backbone, settings
         self.learner = backbone.learner(settings)
 
-    def step(self, calibration: Calibration, bank: Bank, pixels: Tensor, learn: bool) -> Step:
-        """Route, predict, then learn: one forward pass, and at most one backward pass as far as the router."""
-        taps, router = Taps(), ROUTERS[self.settings.router](calibration.space, self.settings)
-        decided: list[tuple[Routing, dict[int, Expert], Lesson]] = []
+    def step(
+        self,
+        calibration: Calibration,
+        bank: Bank,
+        pixels: Tensor,
+        learn: bool,
+        in_context: Callable[[Tensor], Tensor] | None = None,
+    ) -> Step:
+        """Route, predict, then learn: one forward pass an image, and at most one backward pass as far as the router.
 
-        def route(arguments: Arguments) -> None:
-            with _full_precision(pixels):
-                descriptors = _finite(self.backbone.describe(arguments[0]).cpu())
-                routing = router.route(bank.domains, descriptors, blank_rows(pixels), learn=learn, pinned=bank.pinned)
-                experts = bank.serving(routing, self.learner)
-                lesson = self.learner.attach(taps, calibration.source, experts, routing.ids, learn)
-            decided.append((routing, experts, lesson))
+        `in_context` turns the batch's logits into a better guess at its classes, for the experts to learn by.
+        """
+        taps, decided = Taps(), list[tuple[Plan, Tensor, Lesson]]()
+
+        def route(arguments: Arguments) -> Arguments | None:
+            if decided:  # a module that the model calls twice
+                return None
+            plan = self.plan(calibration, bank, pixels, arguments[0], learn)
+            decided.append((plan, arguments[0], self.attach(taps, plan, plan.groups[0])))
+            return (arguments[0][plan.groups[0]], *arguments[1:]) if len(plan.groups) > 1 else None
 
         taps.before[self.backbone.router_module].append(route)
-        with torch.set_grad_enabled(learn):
-            with taps.active():
-                logits = _finite(self.backbone.logits(pixels))
-            ((routing, experts, lesson),) = decided
-            with _full_precision(pixels):
-                learnt = lesson(logits)
+        with torch.set_grad_enabled(learn), taps:
+            parts = [self.backbone.logits(pixels)]
         # Taps refer to themselves through `route`. Left to the cycle collector, they would hold this pass's tensors.
-        taps.before.clear()
-        return Step(logits.detach(), routing.ids, routing.novel, Bank.after(routing, experts | learnt, self.learner))
+        taps.before[self.backbone.router_module].remove(route)
+        plan, hidden, lesson = self.backbone.routed(decided)
+        lessons, logits = [lesson], parts[0].detach()
+
+        for rows in plan.groups[1:]:
+            taps = Taps()
+            with torch.no_grad():
+                lessons.append(self.attach(taps, plan, rows))
+                with taps:
+                    parts.append(self.backbone.resume(pixels[rows], hidden[rows]))
+                logits = torch.cat(parts)[torch.tensor([*plan.groups[0], *rows]).argsort()]
+
+        experts, routing = dict(plan.experts), plan.routing
+        with _full_precision(pixels), torch.set_grad_enabled(learn):
+            beliefs = in_context(finite(logits)) if in_context else finite(logits)
+            for lesson, part, rows in zip(lessons, parts, plan.groups, strict=True):
+                experts |= lesson(part, beliefs[rows] if len(parts) > 1 else beliefs)
+        return Step(logits, routing.ids, routing.novel, Bank.after(routing, experts, self.learner))
+
+    def plan(self, calibration: Calibration, bank: Bank, pixels: Tensor, hidden: Tensor, learn: bool) -> Plan:
+        """Route a batch, given the input of the router's module."""
+        router = ROUTERS[self.settings.router](calibration.space, self.settings)
+        with _full_precision(pixels):
+            descriptors = finite(self.backbone.describe(hidden).cpu())
+            routing = router.route(bank.domains, descriptors, blank_rows(pixels), learn=learn, pinned=bank.pinned)
+        experts = bank.serving(routing, self.learner)
+        teaches = [
+            learn and fresh and expert_id in experts and not experts[expert_id].pinned
+            for expert_id, fresh in zip(routing.ids, routing.fresh, strict=True)
+        ]
+        groups: tuple[list[int], list[int]] = ([], [])
+        for row, expert_id in enumerate(routing.ids):
+            groups[not (teaches[row] and self.learner.needs_gradient(experts[expert_id]))].append(row)
+        return Plan(calibration, routing, experts, teaches, [rows for rows in groups if rows])
+
+    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Lesson:
+        """Make a pass over these rows apply their experts."""
+        ids, teaches = [plan.routing.ids[row] for row in rows], [plan.teaches[row] for row in rows]
+        return self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
+
+    def own_calibration(self) -> Calibration | None:
+        """What the model itself knows of its source, if that is enough for these settings."""
+        descriptor = self.backbone.source_descriptor()
+        if descriptor is None or ROUTERS[self.settings.router].needs_spread:
+            return None
+        return Calibration(0, SourceSpace.around(descriptor), {})
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Tensor]) -> Calibration:
@@ -73,7 +132,7 @@ class Engine:
         for pixels in batches:
             useful = ~torch.tensor(blank_rows(pixels))
             for name, values in self._survey(pixels).items():
-                rows[name].append(_finite(values.cpu())[useful])
+                rows[name].append(finite(values.cpu())[useful])
         images = sum(map(len, rows["descriptor"]))
         if images < self.backbone.fewest_images:
             raise ValueError(
@@ -92,13 +151,18 @@ class Engine:
         return Calibration(images, space, source)
 
     def _survey(self, pixels: Tensor) -> Tensors:
-        taps, hidden = Taps(), list[Tensor]()
-        taps.before[self.backbone.router_module].append(lambda arguments: hidden.append(arguments[0]))
+        taps, descriptors = Taps(), list[Tensor]()
+
+        def describe(arguments: Arguments) -> None:
+            with _full_precision(pixels):
+                descriptors.append(self.backbone.describe(arguments[0]))
+
+        taps.before[self.backbone.router_module].append(describe)
         measure = self.learner.survey(taps)
-        with taps.active():
+        with taps:
             logits = self.backbone.logits(pixels)
         with _full_precision(pixels):
-            return {"descriptor": self.backbone.describe(hidden[0]), **measure(logits)}
+            return {"descriptor": self.backbone.routed(descriptors), **measure(logits)}
 
 
 @contextmanager
@@ -108,7 +172,7 @@ def _full_precision(on: Tensor) -> Iterator[None]:
         yield
 
 
-def _finite(batch: Tensor) -> Tensor:
+def finite(batch: Tensor) -> Tensor:
     if bad := non_finite_rows(batch.detach()):
         raise ValueError(
             f"The model's features are NaN or infinite for images {bad}. "

@@ -96,26 +96,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def preprocess(processor: Any, image: Image.Image, channels: int = 3) -> Tensor:
-    """An RGB image as the processor's pixels, (channels, height, width)."""
-    # The layout is stated, since the processor would take an image 1 or 3 pixels high for channels-first.
-    values = np.atleast_3d(np.array(image.convert("L") if channels == 1 else image))
-    return processor(values, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
-
-
-def output_size(processor: Any) -> tuple[int, int] | None:
-    """The (height, width) that a processor gives every image, if it does."""
-    size = getattr(processor, "crop_size" if getattr(processor, "do_center_crop", False) else "size", None)
-    return (size["height"], size["width"]) if size is not None and size.get("height") else None
-
-
-def resize(processor: Any, height: int, width: int) -> None:
-    """Make a processor give this size, with no crop."""
-    processor.do_resize, processor.size = True, type(processor.size)(height=height, width=width)
-    if getattr(processor, "do_center_crop", False):
-        processor.do_center_crop = False
-
-
 def spread(items: Sequence[T], most: int) -> Iterator[T]:
     """At most `most` items, evenly spaced."""
     count = min(most, len(items))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .statistics import running_mean, running_mean_variance
+from .statistics import SourceSpace, running_mean, running_mean_variance
 
 _TINY = 1e-8
+QUIET_RANK, QUIET_SHRINKAGE = 64, 1.0
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,38 @@ class Target:
     deviation: Tensor  # (F,)
     weight: Tensor  # (F,): makes the gap free of units, and gives each layer an equal say
     noise: Tensor  # (): n clean images show a gap of about noise / n
+    basis: Tensor  # (rank, F): directions in which the mean's gap counts for less, as in `SourceSpace`
+    gain: Tensor  # (rank,)
+    scale: Tensor  # ()
+
+    @staticmethod
+    def shapes(features: int, rank: int) -> dict[str, tuple[int, ...]]:
+        each = dict.fromkeys(("mean", "deviation", "weight"), (features,))
+        return {**each, "noise": (), "basis": (rank, features), "gain": (rank,), "scale": ()}
 
     @classmethod
-    def fit(cls, moments: Tensor, widths: list[int]) -> Target:
-        """Fit to clean images' moments, (images, 2, F). `widths` cuts F into layers."""
+    def fit(cls, moments: Tensor, widths: list[int], rank: int = 0) -> Target:
+        """Fit to clean images' moments, (images, 2, F). `widths` cuts F into layers.
+
+        A few images' mean strays furthest where clean images differ most. `rank` such directions are quietened.
+        """
         mean, deviation = mean_and_deviation(moments.mean(0))
         layers = deviation.split(widths)
         weight = torch.cat([(1 / (len(layers) * layer.square().sum())).expand_as(layer) for layer in layers])
         # The delta method, for the mean and for the deviation.
         wobble = moments[:, 0].var(0) + (moments[:, 1] - 2 * mean * moments[:, 0]).var(0) / (2 * deviation).square()
-        return cls(mean, deviation, weight, (weight * wobble).sum())
+        basis, gain, scale = torch.zeros(rank, len(mean)), torch.zeros(rank), torch.ones(())
+        if rank:
+            space = SourceSpace.fit(moments[:, 0], rank, QUIET_SHRINKAGE)
+            basis[: len(space.gain)], gain[: len(space.gain)] = space.basis, space.gain
+            scale = space.scale * weight.mean().rsqrt()
+        return cls(mean, deviation, weight, (weight * wobble).sum(), basis, gain, scale)
 
     def gap(self, moments: Tensor) -> Tensor:
         """Eq. 6, relative to the source's variance: (2, F) to ()."""
         mean, deviation = mean_and_deviation(moments)
-        return (self.weight * ((mean - self.mean).square() + (deviation - self.deviation).square())).sum()
+        offset = SourceSpace(self.mean, self.basis, self.gain, self.scale, self.scale)(mean)
+        return (self.weight * (offset.square() + (deviation - self.deviation).square())).sum()
 
     def excess_gap(self, running: Tensor, count: int, momentum: float) -> float:
         """The gap of running moments, less what as many clean images would show by chance."""
@@ -77,12 +94,6 @@ def entropy(logits: Tensor) -> Tensor:
     """(images, classes, ...) to (images, ...)."""
     log_probabilities = logits.float().log_softmax(1)
     return -(log_probabilities.exp() * log_probabilities).sum(1)
-
-
-def reliable_entropy(logits: Tensor, limit: float) -> Tensor:
-    """Each image's entropy, or 0 where it is over `limit` times the greatest possible: sharpening a guess harms."""
-    values = entropy(logits)
-    return values * (values <= limit * math.log(logits.shape[1]))
 
 
 def class_direction(logits: Tensor, prototypes: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from .statistics import SourceSpace, running_mean
 SOURCE = 0
 MEMORY = 192  # recent images among which new domains are sought
 SPLIT_EVERY = 8  # an expert is checked for holding two domains after this many images
+REPEAT, REPEAT_MEMORY = 1e-3, 16  # an image this near to one of the last few is the same image
 MERGE_WEIGHT = 50  # in a merge, no expert weighs more than this many images
 
 
@@ -61,6 +62,7 @@ class Routing:
 
     ids: list[int]
     novel: list[bool]
+    fresh: list[bool]  # not blank, and no repeat of a recent image
     domains: Domains
     spawns: list[Spawn] = field(default_factory=list)
     merges: list[Merge] = field(default_factory=list)
@@ -138,6 +140,8 @@ class Draft:
 
 
 class Router(ABC):
+    needs_spread = False  # whether it must know how clean images vary, and not only their mean
+
     def __init__(self, space: SourceSpace, settings: Settings) -> None:
         self.space, self.settings = space, settings
 
@@ -146,12 +150,15 @@ class Router(ABC):
     ) -> Routing:
         """Route descriptors, (images, D). A blank image stays on the source and leaves no trace."""
         draft = Draft(domains, self.settings.max_experts, pinned)
-        routes = [
-            (SOURCE, True) if skip else self._route(draft, descriptor, learn)
-            for descriptor, skip in zip(descriptors, blank, strict=True)
-        ]
-        ids, novel = zip(*routes, strict=True)
-        return Routing(list(ids), list(novel), draft.finish(), draft.spawns, draft.merges)
+        routes = []
+        for descriptor, skip in zip(descriptors, blank, strict=True):
+            fresh = not (skip or (learn and self._repeats(draft, descriptor)))
+            routes.append((SOURCE, True, fresh) if skip else (*self._route(draft, descriptor, learn and fresh), fresh))
+        ids, novel, unseen = zip(*routes, strict=True)
+        return Routing(list(ids), list(novel), list(unseen), draft.finish(), draft.spawns, draft.merges)
+
+    def _repeats(self, draft: Draft, descriptor: Tensor) -> bool:
+        return False
 
     @abstractmethod
     def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
@@ -190,9 +197,15 @@ class GroupRouter(Router):
     unusual clean one. The mean of several can, and a stray never finds a group.
     """
 
+    needs_spread = True
+
     def __init__(self, space: SourceSpace, settings: Settings) -> None:
         super().__init__(space, settings)
         self.criterion = Criterion(settings.separation, float(space.radius))
+
+    def _repeats(self, draft: Draft, descriptor: Tensor) -> bool:
+        """A frozen camera says nothing new, and an expert that learnt from it would learn to erase its scene."""
+        return bool(((draft.recent[-REPEAT_MEMORY:] - self.space(descriptor)).square().sum(1) < REPEAT).any())
 
     def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
         point = self.space(descriptor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from .cfa import Contexts
@@ -32,7 +32,7 @@ class State:
             )
         return self.calibration
 
-    def carried_over(self, saved: Settings, settings: Settings) -> State:
+    def carried_over(self, saved: Settings, settings: Settings, fallback: Calibration | None) -> State:
         """This state, which was made under `saved`, as it stands under other settings."""
         experts = len(self.bank.experts)
         changed = [name for name in STRUCTURAL if getattr(saved, name) != getattr(settings, name)]
@@ -42,7 +42,9 @@ class State:
         if experts > settings.max_experts:
             raise ValueError(f"This bank has {experts} experts, more than max_experts={settings.max_experts}.")
         contexts = list(self.contexts.items())[-settings.max_streams :] if saved.cfa == settings.cfa else []
-        return replace(self, bank=self.bank.emptied() if changed else self.bank, contexts=dict(contexts))
+        # A calibration from no images serves only some routers, and the wrapper has its own if this is one of them.
+        calibration = self.calibration if self.calibration and self.calibration.images else fallback
+        return State(calibration, self.bank.emptied() if changed else self.bank, dict(contexts))
 
 
 class Keeper:

@@ -56,30 +56,35 @@ class SourceSpace:
         return (centred + ((centred @ self.basis.T) * self.gain) @ self.basis) * self.scale
 
     @classmethod
-    def fit(cls, descriptors: Tensor) -> SourceSpace:
+    def around(cls, mean: Tensor) -> SourceSpace:
+        """With nothing known of the spread."""
+        return cls(mean, torch.zeros(0, len(mean)), torch.zeros(0), torch.ones(()), torch.ones(()))
+
+    @classmethod
+    def fit(cls, descriptors: Tensor, rank: int = MAX_RANK, shrinkage: float = SHRINKAGE) -> SourceSpace:
         """Fit to clean descriptors, (images, D)."""
         descriptors = descriptors.double()
         if descriptors.var(0).sum() < 1e-10:
             raise ValueError(f"The {len(descriptors)} calibration images are all alike. Use a variety of scenes.")
         # One floor for all folds: it also keeps a fold of identical images from dividing by zero.
-        floor = SHRINKAGE * descriptors.var(0).mean()
+        floor = shrinkage * descriptors.var(0).mean()
         # Folds are contiguous, so that a video frame is not scored against its own neighbours.
         index = torch.arange(len(descriptors))
         held_out = torch.cat(
             [
-                cls._whitening(descriptors[~torch.isin(index, fold)], floor)(descriptors[fold]).square().sum(1)
+                cls._whitening(descriptors[~torch.isin(index, fold)], floor, rank)(descriptors[fold]).square().sum(1)
                 for fold in index.tensor_split(min(FOLDS, len(index)))
             ]
         )
         unit = held_out.median()
-        space = cls._whitening(descriptors, floor)
+        space = cls._whitening(descriptors, floor, rank)
         parts = (space.mean, space.basis, space.gain, unit.rsqrt(), held_out.quantile(RADIUS_CENTILE) / unit)
         return cls(*(part.float().contiguous() for part in parts))
 
     @classmethod
-    def _whitening(cls, descriptors: Tensor, floor: Tensor) -> SourceSpace:
+    def _whitening(cls, descriptors: Tensor, floor: Tensor, rank: int) -> SourceSpace:
         mean = descriptors.mean(0)
         _, singular, basis = torch.linalg.svd(descriptors - mean, full_matrices=False)
-        variance = singular[:MAX_RANK].square() / (len(descriptors) - 1)
+        variance = singular[:rank].square() / (len(descriptors) - 1)
         one = mean.new_ones(())
-        return cls(mean, basis[:MAX_RANK], (floor / (variance + floor)).sqrt() - 1, one, one)
+        return cls(mean, basis[:rank], (floor / (variance + floor)).sqrt() - 1, one, one)

@@ -15,16 +15,17 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from . import cfa
-from .backbones import backbone_for, hooks, take_over
+from . import cfa, hooks, processors
+from .backbones import backbone_for, take_over
 from .backbones.base import CLASSIFICATION
 from .config import SwiTTAConfig, changed, resolve
-from .engine import Engine, Step
+from .engine import Engine, Plan, Step, finite
 from .experts.bank import Bank, ExpertSummary, checked_name
+from .hooks import Taps
 from .hub import folder, loading, remote, shipped
 from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
-from .images import ImageLike, batched, calibration_pixels, list_images, load_image, output_size, preprocess
+from .images import ImageLike, batched, calibration_pixels, list_images, load_image
 from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
 from .router import SOURCE
 from .state import Keeper, Mode, State, checked_mode
@@ -32,6 +33,7 @@ from .state import Keeper, Mode, State, checked_mode
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
 
+_LOG = logging.getLogger("hf_swiftta")
 DEFAULT_STREAM = "default"
 MAX_CALIBRATION_IMAGES = 4096
 Streams = str | Sequence[str] | None
@@ -43,7 +45,7 @@ logging.getLogger("transformers.pipelines.base").addFilter(
 
 
 class SwiTTAWrapper(nn.Module):
-    """Test-time adaptation around a Hugging Face ViT, DeiT or SegFormer.
+    """Test-time adaptation around a Hugging Face ViT, DeiT or SegFormer, or a CNN with BatchNorm.
 
     Calling it predicts, then learns. A call either completes or changes nothing, and calls from
     several threads are safe. The base model is frozen and put in eval mode; its weights never change.
@@ -68,17 +70,19 @@ class SwiTTAWrapper(nn.Module):
     ) -> None:
         super().__init__()
         backbone = backbone_for(model)
+        if hasattr(image_processor, "data_config"):
+            image_processor = processors.from_timm(image_processor.data_config)
         with torch.inference_mode(False):
             self._engine = Engine(backbone, resolve(SwiTTAConfig() if config is None else config, backbone.presets))
             self._fingerprint = Fingerprint.of(model)
-            calibration = shipped.calibration_for(
-                backbone, self._fingerprint, loading.processor_settings(image_processor)
+            calibration = shipped.calibration_for(backbone, self._fingerprint, processors.settings_of(image_processor))
+            self._keeper = Keeper(
+                State(calibration or self._engine.own_calibration(), Bank.empty(backbone.descriptor_width), {}), mode
             )
-            self._keeper = Keeper(State(calibration, Bank.empty(backbone.descriptor_width), {}), mode)
         self._origin = loading.origin_of(model)
         self.model: Any = model
         self.image_processor = image_processor
-        take_over(backbone)
+        take_over(backbone, self._engine.settings.checkpointing)
         self.eval()
 
     @classmethod
@@ -134,11 +138,12 @@ class SwiTTAWrapper(nn.Module):
             origin = package.manifest.base.origin
             raise ValueError(
                 f"The bank at {package.where} was learnt on another base model: the weights of "
-                f"{self.model.name_or_path or 'this one'} do not match its fingerprint. "
+                f"{getattr(self.model, 'name_or_path', '') or 'this one'} do not match its fingerprint. "
                 f"Pass base_model= with the original weights ({origin.id or origin.path or 'not named in the bank'})."
             )
         saved = package.manifest.settings
-        state = decode(package, Engine(self._engine.backbone, saved)).carried_over(saved, self._engine.settings)
+        state = decode(package, Engine(self._engine.backbone, saved))
+        state = state.carried_over(saved, self._engine.settings, self._keeper.state.calibration)
         self._keeper.commit(lambda _: state)
 
     # Calibrating and serving
@@ -172,7 +177,6 @@ class SwiTTAWrapper(nn.Module):
             calibration = replace(self._engine.calibrate(batches), credit=credit)
             self._keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
 
-    @torch.inference_mode(False)
     def forward(self, pixel_values: Tensor, *, stream: Streams = None) -> SwiTTAOutput:
         """Predict, then learn.
 
@@ -180,8 +184,36 @@ class SwiTTAWrapper(nn.Module):
             pixel_values: (images, channels, height, width), from the image processor, in the order seen.
             stream: A name, or one an image. Each name has its own CFA context; all share the bank.
         """
-        pixels = self._prepare(pixel_values)
-        logits, frames, ids, novel = self._serve([pixels], _streams(stream, len(pixels)), lambda _, logits: logits)
+        if torch.compiler.is_compiling() and (pixels := self._if_frozen(pixel_values)) is not None:
+            # The network in two graphs, with the router between them.
+            with torch.no_grad():
+                hidden = self._engine.backbone.stem(pixels)
+                plan, taps = self._plan_frozen(pixels, hidden)
+                with taps:
+                    logits = self._engine.backbone.resume(pixels, hidden)
+            return self._call(pixels, stream, (plan, logits))
+        return self._call(pixel_values, stream)
+
+    @torch.compiler.disable
+    def _if_frozen(self, pixel_values: Tensor) -> Tensor | None:
+        return self._prepare(pixel_values) if self.mode == "frozen" else None
+
+    @torch.compiler.disable
+    def _plan_frozen(self, pixels: Tensor, hidden: Tensor) -> tuple[Plan, Taps]:
+        state, taps = self._keeper.state, Taps()
+        plan = self._engine.plan(state.calibrated(), state.bank, pixels, hidden, learn=False)
+        self._engine.attach(taps, plan, plan.groups[0])
+        return plan, taps
+
+    @torch.compiler.disable
+    @torch.inference_mode(False)
+    def _call(self, pixel_values: Tensor, stream: Streams, done: tuple[Plan, Tensor] | None = None) -> SwiTTAOutput:
+        if done is None:
+            pixels = self._prepare(pixel_values)
+            logits, frames, ids, novel = self._serve([pixels], _streams(stream, len(pixels)), lambda _, row: row)
+        else:
+            frames, ids, novel = list(finite(done[1])), done[0].routing.ids, done[0].routing.novel
+            logits = self._commit(frames, _streams(stream, len(frames)), "frozen", None)
         frame_logits = torch.stack(frames)
         return SwiTTAOutput(
             logits=frame_logits.clone() if logits is frames else torch.stack(logits).to(self.device),
@@ -190,6 +222,7 @@ class SwiTTAWrapper(nn.Module):
             novel=torch.tensor(novel, device=self.device),
         )
 
+    @torch.compiler.disable
     @torch.inference_mode(False)
     def predict(
         self,
@@ -225,10 +258,10 @@ class SwiTTAWrapper(nn.Module):
         batches, streams = map(self._prepare, batched(pixels(), batch_size)), _streams(stream, len(sources))
         if self.task == CLASSIFICATION:
             logits, _, ids, novel = self._serve(batches, streams, lambda _, logits: logits)
-            labels = self.config.id2label
-            return [classification(row, labels, top_k, *route) for row, *route in zip(logits, ids, novel, strict=True)]
+            labels, answers = self._engine.backbone.labels, zip(logits, ids, novel, strict=True)
+            return [classification(row, labels, top_k, expert_id, is_novel) for row, expert_id, is_novel in answers]
         masks, _, ids, novel = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
-        return [Segmentation(mask.numpy(), *route) for mask, *route in zip(masks, ids, novel, strict=True)]
+        return [Segmentation(*answer) for answer in zip((mask.numpy() for mask in masks), ids, novel, strict=True)]
 
     def _serve(
         self, batches: Iterable[Tensor], streams: list[str], keep: Callable[[int, Tensor], Tensor]
@@ -240,7 +273,9 @@ class SwiTTAWrapper(nn.Module):
         novel: list[bool] = []
         with keeper.writing if mode == "adapt" else nullcontext():
             start = keeper.state
-            bank = start.bank
+            bank, settings = start.bank, self._engine.settings
+            aggregate = cfa.aggregator(settings) if mode == "adapt" and settings.cfa_feedback else None
+            in_context = aggregate.preview(start.contexts, streams) if aggregate else None
             for pixels in batches:
                 if mode == "disabled":
                     with torch.no_grad():
@@ -248,25 +283,31 @@ class SwiTTAWrapper(nn.Module):
                             self._engine.backbone.logits(pixels), [SOURCE] * len(pixels), [False] * len(pixels), bank
                         )
                 else:
-                    step = self._engine.step(start.calibrated(), bank, pixels, learn=mode == "adapt")
+                    step = self._engine.step(start.calibrated(), bank, pixels, mode == "adapt", in_context)
                 frames += [keep(index, logits) for index, logits in enumerate(step.logits, start=len(frames))]
                 ids += step.ids
                 novel += step.novel
                 bank = step.bank
-
-            aggregate = None if mode == "disabled" else cfa.aggregator(self._engine.settings)
-            on_host = torch.stack(frames).cpu().unbind() if aggregate else ()
-            results = frames
-
-            def advance(state: State) -> State:
-                nonlocal results
-                contexts = state.contexts
-                if aggregate:
-                    results, contexts = aggregate(contexts, on_host, streams)
-                return State(state.calibration, bank if mode == "adapt" else state.bank, contexts)
-
-            keeper.commit(advance)
+            results = self._commit(frames, streams, mode, bank if mode == "adapt" else None)
+        _report_rollbacks(start.bank, bank)
         return results, frames, ids, novel
+
+    def _commit(self, frames: list[Tensor], streams: list[str], mode: Mode, bank: Bank | None) -> list[Tensor]:
+        """Apply CFA, and keep its contexts and the new bank. Returns the frames in context."""
+        aggregate = None if mode == "disabled" else cfa.aggregator(self._engine.settings)
+        on_host = torch.stack(frames).cpu().unbind() if aggregate else ()
+        results = frames
+
+        def advance(state: State) -> State:
+            nonlocal results
+            contexts = state.contexts
+            if aggregate:
+                with torch.autocast("cpu", enabled=False):
+                    results, contexts = aggregate(contexts, on_host, streams)
+            return State(state.calibration, bank or state.bank, contexts)
+
+        self._keeper.commit(advance)
+        return results
 
     def _preprocess(self, image: Image.Image) -> Tensor:
         if self.image_processor is None:
@@ -274,12 +315,12 @@ class SwiTTAWrapper(nn.Module):
                 "This wrapper has no image processor, so it takes only pixel_values. "
                 "Set model.image_processor, or pass image_processor= when you wrap the model."
             )
-        return preprocess(self.image_processor, image, self.config.num_channels)
+        return processors.preprocess(self.image_processor, image, self._engine.backbone.channels)
 
     def _prepare(self, pixels: Tensor) -> Tensor:
         if self.model.training:
             self.model.eval()
-        return self._engine.backbone.prepare(pixels, output_size(self.image_processor))
+        return self._engine.backbone.prepare(pixels, processors.output_size(self.image_processor))
 
     # Modes
 
@@ -350,7 +391,7 @@ class SwiTTAWrapper(nn.Module):
     @torch.inference_mode(False)
     @torch.no_grad()
     def export_expert(self, expert_id: int) -> Any:
-        """A plain transformers model with one expert folded in. It has no router and no CFA."""
+        """A plain copy of the base model with one expert folded in. It has no router and no CFA."""
         state = self._keeper.state
         folded = self._engine.learner.fold(state.calibrated().source, state.bank.get(expert_id))
         copies: dict[int, Any] = {}
@@ -418,7 +459,7 @@ class SwiTTAWrapper(nn.Module):
             self._engine,
             origin=self._origin,
             fingerprint=self._fingerprint,
-            image_processor=loading.processor_settings(self.image_processor),
+            image_processor=processors.settings_of(self.image_processor),
             resume_state=resume_state,
             results=results or {},
         )
@@ -442,14 +483,21 @@ class SwiTTAWrapper(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.model.device
+        return self._engine.backbone.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.model.dtype
+        return self._engine.backbone.dtype
 
     def can_generate(self) -> bool:
         return False
+
+
+def _report_rollbacks(before: Bank, after: Bank) -> None:
+    for expert_id, expert in after.experts.items():
+        earlier = before.experts[expert_id].course.rollbacks if expert_id in before.experts else 0
+        if expert.course.rollbacks > earlier:
+            _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
 
 
 def _streams(stream: Streams, images: int) -> list[str]:

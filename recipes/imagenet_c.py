@@ -17,7 +17,8 @@ from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.backbones.base import CLASSIFICATION
 from hf_swiftta.benchmark import corpus, launch, unitta
 from hf_swiftta.benchmark.corruptions import SIDE, centre_crop
-from hf_swiftta.images import list_images, load_image, output_size, resize, spread
+from hf_swiftta.images import list_images, load_image, spread
+from hf_swiftta.processors import output_size, resized
 
 
 def parse() -> argparse.Namespace:
@@ -55,7 +56,8 @@ def main() -> None:
         if wrapper.image_processor is None:
             raise ValueError(f"{args.model} needs a preprocessor_config.json.")
         # The stream's images are cropped already.
-        resize(wrapper.image_processor, *(output_size(wrapper.image_processor) or (SIDE, SIDE)))
+        size = output_size(wrapper.image_processor) or (SIDE, SIDE)
+        wrapper.image_processor = resized(wrapper.image_processor, *size)
         return wrapper
 
     paths = list(spread(list_images(args.source), 512)) if args.source else []

@@ -1,88 +1,91 @@
-"""What adapting costs, in plain forward passes of the same model, interleaved in one run.
+"""What TENT and the wrapper cost, in plain forward passes of the same model, interleaved in one run.
 
-python recipes/speed.py --domains 1 16
-python recipes/speed.py --model SEGFORMER --size 540 960 --batch-size 1 --domains 1
+accelerate launch recipes/speed.py
+accelerate launch recipes/speed.py --models SEGFORMER --size 540 960 --batch-sizes 1 --checkpointing
 """
 
 from __future__ import annotations
 
 import argparse
-import resource
 import statistics
-import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
 
 import torch
+from accelerate import Accelerator
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.memory import peak_memory
+from hf_swiftta.benchmark.workloads import CASES, Workloads
 from hf_swiftta.cli.arguments import positive
 from hf_swiftta.hub.card import table
-from hf_swiftta.images import output_size
+from hf_swiftta.processors import output_size
+
+MODELS = ("google/vit-base-patch16-224", "nvidia/segformer-b5-finetuned-cityscapes-1024-1024", "microsoft/resnet-50")
+FEWEST_IMAGES = 4  # in one timing, so that it holds the work that is not done on every image
+
+
+def parse() -> argparse.Namespace:
+    parser = launch.parser(__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", default=MODELS, help="default: ViT-B, SegFormer-B5 and ResNet-50")
+    add("--size", nargs=2, type=positive, metavar=("H", "W"), help="default: each processor's")
+    add("--batch-sizes", nargs="+", type=positive, default=[1, 16, 64])
+    add("--cases", nargs="+", choices=CASES, default=CASES, help="beside the plain forward (default: all)")
+    add("--repeats", type=positive, default=5)
+    add("--checkpointing", action="store_true", help="in a transformer's learning: less memory, more time")
+    add("--memory", type=float, default=12, metavar="GB", help="skip batches that would need more (default: 12)")
+    return parser.parse_args()
+
+
+def measure(work: Workloads, batch_size: int, args: argparse.Namespace, state: Accelerator) -> tuple[list[list], int]:
+    """A row a case, and the highest peak of memory."""
+    calls = {name: work.case(name) for name in ("plain", *args.cases)}
+    seconds: dict[str, list[float]] = defaultdict(list)
+    peaks = dict.fromkeys(calls, 0)
+    for repeat in range(-1, args.repeats):  # the first round warms up, on a few images
+        for name, call in calls.items():
+            sizes = [min(batch_size, 2)] if repeat < 0 else [batch_size] * max(1, FEWEST_IMAGES // batch_size)
+            batches = [work.batch(name, size) for size in sizes]
+            with peak_memory() as peak, state.autocast():
+                start = time.perf_counter()
+                for pixels in batches:
+                    call(pixels).flatten()[0].item()  # waits for a GPU
+                taken = time.perf_counter() - start
+            if repeat >= 0:
+                seconds[name].append(taken / sum(sizes))
+                peaks[name] = max(peaks[name], peak[0])
+
+    def ratio(name: str, to: str) -> str:
+        ratios = [own / theirs for own, theirs in zip(seconds[name], seconds.get(to, ()), strict=False)]
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-"
+
+    medians = {name: f"{statistics.median(times):.4f}" for name, times in seconds.items()}
+    rows = [[batch_size, n, medians[n], ratio(n, "plain"), ratio(n, "tent"), f"{peaks[n] / 1e9:.1f}"] for n in calls]
+    return rows, max(peaks.values())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="google/vit-base-patch16-224")
-    parser.add_argument("--size", nargs=2, type=positive, metavar=("H", "W"), help="default: the processor's")
-    parser.add_argument("--batch-size", type=positive, default=16)
-    parser.add_argument("--domains", nargs="+", type=positive, default=[1, 16], help="how many a batch holds")
-    parser.add_argument("--repeats", type=positive, default=5)
-    args = parser.parse_args()
-    device = launch.accelerator().device
-    model = SwiTTAWrapper.from_pretrained(args.model).to(device)
-    size = args.size or output_size(model.image_processor)
-    if size is None:
-        raise ValueError(f"{args.model} has no size of its own. Give --size H W.")
-    torch.manual_seed(0)
-    if not model.is_calibrated:
-        model.calibrate(torch.randn(8, 3, *size) * torch.rand(8, 1, 1, 1))
-
-    # Time does not depend on what an image shows. So a domain is a tiled pattern, which the router tells from others.
-    patterns = torch.randn(max(args.domains), 3, 4, 4).repeat(1, 1, size[0] // 4 + 1, size[1] // 4 + 1)
-
-    def batch(domains: int) -> torch.Tensor:
-        pixels = patterns[torch.arange(args.batch_size) % domains, :, : size[0], : size[1]]
-        return (pixels + 0.02 * torch.randn_like(pixels)).to(device)
-
-    def serve(mode: str, pixels: torch.Tensor) -> torch.Tensor:
-        model.mode = mode  # type: ignore[assignment]
-        return model(pixel_values=pixels).expert_ids
-
-    for _ in range(20):
-        if serve("adapt", batch(max(args.domains))).all():
-            break
-    else:
-        raise ValueError("The router did not give every pattern an expert, so there is no learning to time.")
-
-    cases: dict[str, tuple[int, Callable[[torch.Tensor], object]]] = {
-        "plain forward": (1, torch.no_grad()(model.model))
-    }
-    cases |= {f"learning, {count} domains": (count, partial(serve, "adapt")) for count in args.domains}
-    cases["frozen"] = (max(args.domains), partial(serve, "frozen"))
-    seconds: dict[str, list[float]] = {name: [] for name in cases}
-    experts = dict.fromkeys(cases, 0)
-    for _ in range(args.repeats):
-        for name, (domains, call) in cases.items():
-            pixels = batch(domains)
-            start = time.perf_counter()
-            result = call(pixels)
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-            experts[name] = len(result.unique()) if isinstance(result, torch.Tensor) else 0
-
-    rows = []
-    for name, times in seconds.items():
-        ratios = [own / plain for own, plain in zip(times, seconds["plain forward"], strict=True)]
-        cost = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([name, experts[name], f"{statistics.median(times) / args.batch_size:.3f}", cost])
-    print(f"{args.model}, batch {args.batch_size}, {size[1]} x {size[0]}, {device}, {torch.get_num_threads()} threads")
-    print(table(["Case", "Experts in a batch", "Seconds an image", "Plain forwards: median (range)"], rows))
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"Peak memory: {(torch.cuda.max_memory_allocated() if device.type == 'cuda' else resident) / 1e9:.1f} GB")
+    args, state = parse(), launch.accelerator()
+    device = torch.cuda.get_device_name(state.device) if state.device.type == "cuda" else state.device.type
+    for name in args.models:
+        base = SwiTTAWrapper.from_pretrained(name).to(state.device)
+        size = args.size or output_size(base.image_processor)
+        if size is None:
+            raise ValueError(f"{name} has no size of its own. Give --size H W.")
+        work, rows, per_image = Workloads(base, (size[0], size[1]), args.checkpointing), [], 0.0
+        with peak_memory() as idle:
+            pass
+        for batch_size in sorted(set(args.batch_sizes)):
+            if idle[0] + per_image * batch_size > args.memory * 1e9:
+                rows.append([batch_size, f"skipped: over {args.memory:g} GB", *"----"])
+                continue
+            measured, peak = measure(work, batch_size, args, state)
+            rows, per_image = rows + measured, (peak - idle[0]) / max(2, batch_size)
+        about = f"{device}, {torch.get_num_threads()} threads, mixed precision: {state.mixed_precision}"
+        print(f"\n{name}, {size[1]} x {size[0]}, {about}. Ratios are medians, with the range.\n")
+        print(table(["Batch", "Case", "Seconds an image", "Plain forwards", "Of TENT", "Peak memory (GB)"], rows))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from tiny import clean, mixed, pictures, snapshot
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.cli.main import main
 from hf_swiftta.hub import remote
-from hf_swiftta.images import resize
+from hf_swiftta.processors import resized
 
 
 def answers(model):
@@ -35,9 +35,9 @@ def fail_on(pattern):
 
 def push(scratch):
     found = {}
-    for kind in ("vit", "segformer"):
+    for kind in ("vit", "resnet", "segformer"):
         model = SwiTTAWrapper.from_pretrained(f"org/{kind}")
-        resize(model.image_processor, 48, 64)
+        model.image_processor = resized(model.image_processor, 48, 64)
         model.calibrate(pictures(clean(100)))
         model.predict(pictures(mixed(60)))
         model.push_to_hub(f"me/{kind}-bank", resume_state=True)
@@ -69,7 +69,8 @@ def pull(scratch):
     fail_on("safetensors")
     found = {"500": failure(lambda: load("me/vit-bank"))}
     fail_on("")
-    found |= {kind: answers(load(f"me/{kind}-bank")) for kind in ("vit", "segformer")}
+    found |= {kind: answers(load(f"me/{kind}-bank")) for kind in ("vit", "resnet", "segformer")}
+    load("org/vit")
     where = {"revision": "site-a", "subfolder": "dock/2", "cache_dir": scratch / "cache"}
     found["401"] = failure(lambda: load("me/secret", token=False, **where))
     found["private"] = answers(load("me/secret", **where))

@@ -29,7 +29,7 @@ def bank(learnt, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-@pytest.mark.parametrize("kind", ["vit", "distilled", "segformer"])
+@pytest.mark.parametrize("kind", ["vit", "distilled", "segformer", "resnet", "plain"])
 def test_save_load_and_go_on_is_never_stopping(kind, preset, tmp_path):
     steady, resumed = (calibrated(kind, preset, max_experts=4) for _ in range(2))
     for seed in range(9):
@@ -133,7 +133,7 @@ def test_a_damaged_manifest(bank, change, message):
         ("tensors", lambda t: t.pop("source.target.mean"), "source.target.mean is missing"),
         ("tensors", lambda t: t.update(extra=torch.zeros(1)), "unknown tensor 'extra'"),
         ("tensors", lambda t: t["router.space.radius"].neg_(), "must be positive"),
-        ("resume", lambda t: t["experts.1.layer_norms.adam"].fill_(-1), "negative count or variance"),
+        ("resume", lambda t: t["experts.1.layer_norms.adam"].fill_(-1), "count, variance or class out of range"),
         ("resume", lambda t: t.update({"contexts.0": torch.zeros(3)}), "context of stream 'a'"),
     ],
 )
@@ -222,11 +222,11 @@ def test_names_stay_text_in_the_card_and_own_text_survives(learnt, bank):
     learnt.save_pretrained(bank)
     text = readme.read_text("utf-8")
     (row,) = (line for line in text.splitlines() if "img" in line)
-    assert row.count("|") == 8 and not set(row) & set("<>[]`")
+    assert row.count("|") == 9 and not set(row) & set("<>[]`")
     assert [text.count(part) for part in ("Above é", "Below", card.END, "library_name")] == [1] * 4
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer"])
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
 def test_a_stored_bank_of_format_1_goes_on_as_it_did(kind):
     stored = ROOT / "tests" / "stored" / "v1" / kind
     model = SwiTTAWrapper.from_pretrained(stored / "bank", base_model=stored / "base")

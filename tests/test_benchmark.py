@@ -1,35 +1,49 @@
-"""Streams, metrics and baselines."""
-
-import copy
-import itertools
+"""Streams, data and metrics."""
 
 import numpy as np
 import pytest
 import torch
-from tiny import base, clean, noisy, pictures
+from tiny import clean, pictures
 
-from hf_swiftta.benchmark import corruptions, imagenet
-from hf_swiftta.benchmark.methods.cotta import SCALES, CoTTA
-from hf_swiftta.benchmark.methods.tent import Tent
+from hf_swiftta.benchmark import corpus, corruptions
+from hf_swiftta.benchmark.classification_scores import nearest_centroid_accuracy, paired_interval
 from hf_swiftta.benchmark.metrics import confusion, purity
 from hf_swiftta.benchmark.miou import mean_iou
-from hf_swiftta.benchmark.streams import DOMAIN_SETTINGS, Chain, deal
+from hf_swiftta.benchmark.photo_stream import AFTERWARDS, NOISE, Stream
+from hf_swiftta.benchmark.streams import GROUPS, SETTINGS, deal
+
+LENGTH = 60_000
 
 
-@pytest.mark.parametrize("states", [4, 15])
-@pytest.mark.parametrize("setting", DOMAIN_SETTINGS)
-def test_domain_chains_have_the_specified_shares_and_stay_rates(setting, states):
-    sequence = np.array(Chain.for_domains(setting).sample(states, 40_000, np.random.default_rng(0)))
-    rarity = (5.0 if setting[1] == "u" else 1.0) ** (np.arange(states) / (states - 1))
-    assert np.bincount(sequence) / 40_000 == pytest.approx((1 / rarity) / (1 / rarity).sum(), abs=0.025)
+def unread(classes, each):
+    return corpus.Photos(np.arange(classes).repeat(each), None, "")
+
+
+def assert_follows(sequence, states, setting, stay, imbalance):
+    rarity = (imbalance if setting[1] == "u" else 1.0) ** (np.arange(states) / (states - 1))
+    assert np.bincount(sequence) / LENGTH == pytest.approx((1 / rarity) / (1 / rarity).sum(), abs=0.03)
     stays = sequence[1:] == sequence[:-1]
     if setting[0] == "1":
         assert np.array_equal(sequence, np.sort(sequence))
     elif setting == "iu":  # until the first state retires
         assert stays[:10_000].mean() == pytest.approx(1 / states, abs=0.015)
     else:
-        expected = 1 - (1 - (0.85 if setting[0] == "n" else 1 / states)) * rarity
-        assert [stays[sequence[:-1] == state].mean() for state in range(states)] == pytest.approx(expected, abs=0.05)
+        expected = 1 - (1 - (stay if setting[0] == "n" else 1 / states)) * rarity
+        assert [stays[sequence[:-1] == state].mean() for state in range(states)] == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize("domains", [4, 15])
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_every_setting_has_the_specified_shares_and_stay_rates(setting, domains):
+    photos = unread(10, 3000)
+    order = Stream({f"{index:02}": photos for index in range(domains)}, setting, LENGTH, 0).order()
+    assert_follows(order.labels, 10, setting[:2], 0.95, 10)
+    assert_follows(order.domains.astype(int), domains, setting[3:], 0.85, 5)
+    assert np.array_equal(order.labels, photos.labels[order.photos])
+
+
+def test_the_groups():
+    assert len(set(GROUPS["all"])) == 24 and len(set(GROUPS["paper"]) & set(SETTINGS)) == 12
 
 
 def test_a_cell_is_shuffled_once_and_cycled():
@@ -37,13 +51,48 @@ def test_a_cell_is_shuffled_once_and_cycled():
     assert sorted(picks[:10:2]) == [0, 1, 2, 3, 4] and picks[:10:2] == picks[10::2] and set(picks[1::2]) == {0, 1}
 
 
-def test_photo_streams():
-    photos = dict.fromkeys("abc", tuple((f"{label}/{i}", label) for label in range(10) for i in range(30)))
-    independent = imagenet.order(photos, 300, continual=True, class_stay=None, seed=0)
-    assert len({s.path for s in independent}) == 300 and [s.domain for s in independent] == sorted("abc" * 100)
-    runs = imagenet.order(photos, 5000, continual=False, class_stay=0.95, seed=0)
-    assert np.mean([a.label == b.label for a, b in itertools.pairwise(runs)]) == pytest.approx(0.95, abs=0.01)
-    assert all(s.path.startswith(f"{s.label}/") for s in runs)
+def test_no_photo_comes_back_early_and_a_seed_fixes_the_stream():
+    first, again, other = (Stream(dict.fromkeys("abc", unread(10, 30)), "i1-i1", 300, s).order() for s in (0, 0, 1))
+    assert len(set(first.photos)) == 300
+    assert all(map(np.array_equal, first, again)) and not np.array_equal(first.photos, other.photos)
+
+
+def test_clean_and_noise_images_are_mixed_in():
+    photos = unread(10, 30)
+    order = Stream(
+        {"a": photos}, "n1-11", 5000, 0, clean=photos, clean_share=0.2, noise_share=0.1, clean_after=7
+    ).order()
+    assert [np.mean(order.domains == name) for name in ("clean", NOISE)] == pytest.approx([0.2, 0.1], abs=0.02)
+    assert np.array_equal(order.labels < 0, order.domains == NOISE) and set(order.domains[5000:]) == {AFTERWARDS}
+
+
+@pytest.mark.parametrize("severity", range(1, 6))
+def test_each_cifar_severity_reads_its_own_rows(tmp_path, severity):
+    images = np.lib.format.open_memmap(tmp_path / "fog.npy", "w+", np.uint8, (50_000, 32, 32, 3))
+    for row in (*range(0, 50_000, 10_000), *range(9999, 50_000, 10_000)):
+        images[row, 0, 0, :2] = divmod(row, 256)
+    images.flush()
+    np.save(tmp_path / "labels.npy", (np.arange(50_000) % 97).astype(np.uint8))
+    photos, start = corpus.cifar_c(tmp_path, ["fog"], severity)["fog"], (severity - 1) * 10_000
+    assert [photos.image(i).getpixel((0, 0))[:2] for i in (0, 9999)] == [divmod(start + i, 256) for i in (0, 9999)]
+    assert np.array_equal(photos.labels, np.arange(start, start + 10_000) % 97)
+    with pytest.raises(ValueError, match="Cannot read.*snow.npy"):
+        corpus.cifar_c(tmp_path, ["snow"], severity)
+
+
+def test_paired_intervals_cover_the_truth_when_frames_come_in_runs():
+    rng = np.random.default_rng(0)
+    intervals = [paired_interval([rng.normal(3, 10, 80).repeat(10)]) for _ in range(30)]
+    assert sum(low < 3 < high for _, low, high in intervals) >= 24 and all(high - low < 8 for _, low, high in intervals)
+
+
+def test_routing_accuracy_leaves_each_image_out_of_its_own_centroid():
+    truth = torch.arange(4).repeat(8)
+    points, right = torch.randn(32, 20) + 2 * torch.eye(20)[truth], 0
+    for i in range(32):
+        centroids = torch.stack([points[(truth == k) & (torch.arange(32) != i)].mean(0) for k in range(4)])
+        right += int((centroids - points[i]).norm(dim=1).argmin() == truth[i])
+    assert nearest_centroid_accuracy(points, truth) == pytest.approx(100 * right / 32) and right < 32
 
 
 @pytest.mark.parametrize("name", ["gaussian_noise", "impulse_noise", "glass_blur", "snow", "frost"])
@@ -72,38 +121,3 @@ def test_miou_agrees_with_sets_of_pixels(seed):
     result = mean_iou(torch.stack(counts))
     assert result["class_iou"] == pytest.approx(expected) and [expected[i] for i in (3, 5, 7)] == [0, 0, None]
     assert result["miou"] == pytest.approx(np.mean([value for value in expected if value is not None]))
-
-
-def test_tent_takes_one_adam_step_on_the_norms_entropy():
-    model, twin, x = base("segformer"), base("segformer").eval(), noisy(2)
-    logits = twin(x).logits
-    torch.distributions.Categorical(logits=logits.movedim(1, -1)).entropy().mean().backward()
-    torch.testing.assert_close(Tent(model, 0.01)(x).logits, logits.detach())
-    for (name, after), before in zip(model.named_parameters(), twin.parameters(), strict=True):
-        is_norm = isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.LayerNorm)
-        expected = before - is_norm * 0.01 * before.grad / (before.grad.abs() + 1e-8)
-        torch.testing.assert_close(after, expected, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("confidence", [0.0, 1.0])
-def test_cotta_follows_its_equations(confidence):
-    source, x = base("segformer").eval(), noisy(1, size=(64, 64))
-    method = CoTTA(copy.deepcopy(source), 0, 0.01, teacher_momentum=0.9, restore=0.0, confidence=confidence)
-    resized = torch.nn.functional.interpolate
-    views = [resized(x, scale_factor=scale, mode="bilinear") for scale in SCALES]
-    logits = [*(source(v).logits for v in views), *(source(v.flip(3)).logits.flip(3) for v in views)]
-    averaged = sum(resized(values, (16, 16), mode="bilinear").softmax(1) for values in logits) / 14
-    torch.testing.assert_close(method(x).logits.exp(), averaged if confidence else source(x).logits.softmax(1))
-
-    start, student, teacher = (
-        torch.nn.utils.parameters_to_vector(m.parameters()).detach() for m in (source, method.student, method.teacher)
-    )
-    torch.testing.assert_close(teacher, 0.9 * start + 0.1 * student)
-    if confidence:
-        assert (method.student(x).logits.log_softmax(1) * averaged).sum() != (
-            source(x).logits.log_softmax(1) * averaged
-        ).sum()
-        restoring = CoTTA(copy.deepcopy(source), 0, 0.01, restore=0.3, confidence=1.0)
-        restoring(x)
-        restored = torch.nn.utils.parameters_to_vector(restoring.student.parameters()) == start
-        assert float(restored[student != start].float().mean()) == pytest.approx(0.3, abs=0.02)

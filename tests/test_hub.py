@@ -24,7 +24,7 @@ def story(tmp_path_factory):
         return json.loads(python(ROOT / "tests" / "hub_client.py", step, scratch, **variables).splitlines()[-1])
 
     commit = publish("vit", "vit")
-    publish("segformer", "segformer"), publish("other-vit", "vit", seed=1)
+    publish("segformer", "segformer"), publish("resnet", "resnet"), publish("other-vit", "vit", seed=1)
     hub.commit("me/vit-bank", {"README.md": OWN_CARD})
     pushed = client("push", "writer")
     publish("segformer", "segformer", seed=2)  # the base moves on, and the bank must stay with its commit
@@ -34,7 +34,7 @@ def story(tmp_path_factory):
     hub.shutdown()
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer"])
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
 def test_a_pulled_bank_predicts_the_same_at_the_size_that_it_learnt(story, kind):
     assert story.pulled[kind] == story.pushed[kind]
     assert len({expert_id for expert_id, _ in story.pulled[kind]}) > 1
@@ -50,7 +50,7 @@ def test_a_repository_holds_one_bank_and_nothing_private(story, repo):
 
 
 def test_a_push_is_one_commit(story):
-    assert len(story.hub.messages) == 8 and "second vit" in story.hub.messages and story.pushed["command"] == 0
+    assert len(story.hub.messages) == 10 and "second vit" in story.hub.messages and story.pushed["command"] == 0
     assert json.loads(story.hub.files("me/vit-bank")["swiftta_config.json"])["base"]["origin"]["commit"] == story.commit
 
 

@@ -82,11 +82,22 @@ def test_class_term_recovers_a_planted_multiple():
     assert float(objective.fit_class_term(2.5 * directions + 7, directions)) == pytest.approx(2.5, abs=1e-3)
 
 
-def test_only_confident_images_have_an_entropy_loss():
-    logits = torch.tensor([[6.0, 0, 0, 0], [0.5, 0, 0, 0]])
-    expected = torch.distributions.Categorical(logits=logits).entropy()
-    torch.testing.assert_close(objective.reliable_entropy(logits, 1.0), expected)
-    torch.testing.assert_close(objective.reliable_entropy(logits, 0.4), expected * torch.tensor([1, 0]))
+def test_entropy():
+    logits = 3 * torch.randn(5, 4)
+    torch.testing.assert_close(objective.entropy(logits), torch.distributions.Categorical(logits=logits).entropy())
+
+
+def test_a_quietened_mean_is_a_mahalanobis_distance_and_clean_images_still_show_no_gap():
+    scales = torch.cat([torch.full((5,), 6.0), torch.ones(45)])
+    source = torch.randn(3000, 1, 50) * scales
+    target, values = objective.Target.fit(moments_of(source), [50], rank=64), source[:, 0].numpy()
+    inverse = np.linalg.inv(np.cov(values.T) + np.eye(50) * objective.QUIET_SHRINKAGE * values.var(0).mean())
+    offsets = torch.cat([torch.eye(50)[[0, 9]], torch.randn(3, 50)])
+    gaps = np.array([float(target.gap(moments_of(source + offset).mean(0))) for offset in offsets])
+    ratio = gaps / np.einsum("ij,jk,ik->i", offsets, inverse, offsets)
+    assert ratio == pytest.approx(ratio[0], rel=0.01) and gaps[0] < gaps[1] / 5
+    chance = np.mean([float(target.gap(moments_of(torch.randn(16, 1, 50) * scales).mean(0))) for _ in range(200)])
+    assert chance == pytest.approx(float(target.noise) / 16, rel=0.15)
 
 
 @pytest.mark.parametrize("name", ["adam", "sgd"])
@@ -106,7 +117,7 @@ def test_optimisers_match_torch(name):
 
 def test_schedules():
     age = Settings(learning_rate=1.0, images_per_step=20)
-    assert optimizer.step_size(age, optimizer.Progress(steps=9, gap=1, descent=1)) == 0.5
+    assert optimizer.step_size(age, optimizer.Progress(age=200, gap=1, descent=1)) == 0.5
     gap = dataclasses.replace(age, schedule="gap", learning_rate=0.01)
     assert optimizer.step_size(gap, optimizer.Progress(0, gap=0.25, descent=1)) == pytest.approx(0.005)
     assert optimizer.step_size(gap, optimizer.Progress(0, gap=0.0, descent=1)) == 0

@@ -7,9 +7,11 @@ from PIL import Image
 from tiny import SHARED, needs_shared
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark import acdc, imagenet
+from hf_swiftta.benchmark import acdc, corpus
 from hf_swiftta.benchmark.metrics import class_iou, confusion
+from hf_swiftta.benchmark.photo_stream import Stream
 from hf_swiftta.images import list_images
+from hf_swiftta.processors import resized
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +49,8 @@ def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
 
 @needs_shared
 def test_vit_b_routes_real_photos_resumes_and_exports(vit_b, tmp_path):
-    photos = imagenet.class_folders(SHARED / "data" / "photos" / "stream")
-    samples = imagenet.order({"speckle_noise": photos}, 16, continual=True, class_stay=None, seed=3)
-    images = list(imagenet.Stream(samples, 5).images())
+    photos = corpus.class_folders(SHARED / "data" / "photos" / "stream")
+    images = list(Stream({"speckle": photos.corrupted("speckle_noise", 5, tmp_path)}, "i1-11", 16, 3).images())
     model = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor)
     model.save_pretrained(tmp_path)
     model = SwiTTAWrapper.from_pretrained(tmp_path, base_model=vit_b.model, images_per_step=4)
@@ -68,7 +69,25 @@ def test_vit_b_routes_real_photos_resumes_and_exports(vit_b, tmp_path):
     with model.disabled():
         assert torch.equal(model(batch).logits, vit_b.model(batch).logits)
         assert (model(batch).logits - out.frame_logits).abs().max() > 0.1
-    assert [result.expert_id for result in model.predict([path for path, _ in photos[:3]])] == [0, 0, 0]
+    assert [result.expert_id for result in model.predict(map(photos.image, range(3)))] == [0, 0, 0]
+
+
+@needs_shared
+def test_resnet_50_gains_on_pixelated_photos_with_no_calibration_of_the_users(tmp_path):
+    try:
+        model = SwiTTAWrapper.from_pretrained("microsoft/resnet-50", cfa="off")
+    except OSError as error:
+        pytest.skip(f"ResNet-50 cannot be downloaded: {error}")
+    photos = corpus.class_folders(SHARED / "data" / "photos" / "stream").corrupted("pixelate", 5, tmp_path)
+    stream = Stream({"pixelate": photos}, "i1-11", 64, 3)
+    pixels = resized(model.image_processor, 224, 224)(list(stream.images()), return_tensors="pt").pixel_values
+    labels = torch.from_numpy(stream.order().labels)
+    adapted = torch.cat([model(batch).logits for batch in pixels.split(16)])
+    with model.disabled():
+        unadapted = model(pixels[32:]).logits
+    assert (adapted.argmax(1) == labels)[32:].sum() >= (unadapted.argmax(1) == labels[32:]).sum() + 4
+    for expert in model._keeper.state.bank.experts.values():
+        assert sum(tensor.nbytes for tensor in (*expert.tensors.values(), *expert.resume.values())) <= 2e6
 
 
 @needs_shared

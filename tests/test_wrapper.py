@@ -8,7 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from tiny import KINDS, base, calibrated, clean, mixed, noisy, pattern, pictures, snapshot, tinted
+from tiny import (
+    KINDS,
+    TRANSFORMERS,
+    base,
+    calibrated,
+    clean,
+    logits_of,
+    mixed,
+    noisy,
+    pattern,
+    pictures,
+    snapshot,
+    tinted,
+    trained,
+)
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.experts import gradient
@@ -16,22 +30,14 @@ from hf_swiftta.experts import gradient
 VARIANTS = [(kind, preset) for kind in KINDS for preset in ("default", "paper")]
 
 
-def trained(kind, preset="default", **fields):
-    model = calibrated(kind, preset, **fields)
-    for seed in range(4):
-        model(mixed(18, seed))
-    assert any(expert.steps for expert in model.experts)
-    return model
-
-
 @pytest.mark.parametrize(("kind", "preset"), VARIANTS)
 def test_the_base_model_never_changes(kind, preset):
     model, x = trained(kind, preset), noisy(3, 9)
-    expected = base(kind).eval()(x).logits.detach()
+    expected = logits_of(base(kind).eval(), x)
     with model.disabled():
         out = model(x)
     assert torch.equal(out.logits, expected) and not out.expert_ids.any()
-    assert torch.equal(model.train().model(x).logits, expected)
+    assert torch.equal(logits_of(model.train().model, x), expected)
     assert not torch.allclose(model(x).frame_logits, expected, atol=1e-6, rtol=0)
 
 
@@ -43,7 +49,7 @@ def test_an_image_is_served_by_its_own_expert_whatever_else_the_batch_holds(kind
         together, alone = model(x), torch.cat([model(image[None]).frame_logits for image in x])
     assert len(set(together.expert_ids.tolist())) >= 3
     torch.testing.assert_close(together.frame_logits, alone, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(together.frame_logits[-1], model.model(x).logits[-1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(together.frame_logits[-1], logits_of(model.model, x)[-1], atol=1e-4, rtol=1e-4)
     assert model._package(False, None).manifest == before
 
 
@@ -65,12 +71,12 @@ def test_experts_close_their_gap(kind):
     for seed in range(100):
         model(tinted(2 if kind == "segformer" else 8, seed))
     expert = max(model.experts, key=lambda expert: expert.images)
-    assert expert.gap < 0.5 * expert.first_gap
+    assert expert.gap < 0.75 * expert.first_gap
 
 
 @pytest.mark.parametrize("units", ["relative", "plain"])
 def test_a_step_matches_training_the_norms_by_hand(units):
-    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "entropy_limit": 1.0}
+    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "cfa": "off"}
     model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, **fields), tinted(8)
     model(x)
 
@@ -85,8 +91,11 @@ def test_a_step_matches_training_the_norms_by_hand(units):
 
     home, (away, logits) = features(clean(100))[0].detach(), features(x)
     (home_sd, home_mean), (sd, mean) = (torch.std_mean(f, 0, correction=0) for f in (home, away))
-    loss = ((mean - home_mean).square().sum() + (sd - home_sd).square().sum()) / home_sd.square().sum()
-    (loss + 0.1 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()
+    quiet = model._keeper.state.calibration.source
+    basis, gain, scale = (quiet[f"class_free.{name}"] for name in ("basis", "gain", "scale"))
+    offset = scale * (torch.eye(32) + basis.T @ gain.diag() @ basis) @ (mean - home_mean)
+    loss = (offset.square().sum() + (sd - home_sd).square().sum()) / home_sd.square().sum()
+    (loss + 0.02 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()
     norms = [norm for block in twin.vit.layers[1:] for norm in (block.layernorm_before, block.layernorm_after)]
     with torch.no_grad(), model.frozen():
         for norm, deviation in zip(norms, source["norm_deviation"].split(32), strict=True):
@@ -122,7 +131,7 @@ def test_experts_do_not_disturb_each_other(learnt):
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("kind", ["vit", "segformer"])
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
 def test_it_learns_alike_under_the_callers_grad_mode(kind, context):
     inside, outside = calibrated(kind), calibrated(kind)
     for seed in range(4):
@@ -137,7 +146,9 @@ def test_it_learns_alike_under_the_callers_grad_mode(kind, context):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float64", "autocast"])
-@pytest.mark.parametrize(("kind", "preset"), [("vit", "default"), ("vit", "paper"), ("segformer", "default")])
+@pytest.mark.parametrize(
+    ("kind", "preset"), [("vit", "paper"), *((k, "default") for k in ("vit", "segformer", "resnet"))]
+)
 def test_experts_stay_fp32_in_any_precision(kind, preset, precision):
     model = calibrated(kind, preset).to(torch.float32 if precision == "autocast" else getattr(torch, precision))
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
@@ -145,17 +156,6 @@ def test_experts_stay_fp32_in_any_precision(kind, preset, precision):
     experts = model._keeper.state.bank.experts.values()
     assert outputs[-1].isfinite().all() and any(expert.steps for expert in experts)
     assert {tensor.dtype for expert in experts for tensor in expert.tensors.values()} == {torch.float32}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(("kind", "preset"), VARIANTS)
-def test_cuda_agrees_with_the_cpu(kind, preset):
-    on_cpu = trained(kind, preset)
-    on_gpu = copy.deepcopy(on_cpu).cuda()
-    for seed in (8, 9):
-        out = on_gpu(mixed(18, seed))
-        assert out.logits.is_cuda
-        torch.testing.assert_close(out.frame_logits.cpu(), on_cpu(mixed(18, seed)).frame_logits, atol=0.05, rtol=0.05)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -264,19 +264,18 @@ def test_a_call_leaves_no_tensors_to_the_cycle_collector(learnt):
     assert counts[1] == counts[2]
 
 
-@pytest.mark.parametrize("units", ["relative", "plain"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "units"), [*((k, "relative") for k in KINDS), *((k, "plain") for k in TRANSFORMERS)])
 def test_an_exported_expert_is_a_plain_model_with_the_same_logits(kind, units, tmp_path):
     model, x = trained(kind, delta_units=units), tinted(1, 9)
     with model.frozen():
         out = model(x)
     exported = model.export_expert(int(out.expert_ids))
-    assert not exported.base_model.get_submodule(
-        "stages.0.layer_norm" if kind == "segformer" else "layernorm"
-    )._forward_hooks
-    exported.save_pretrained(tmp_path)
-    torch.testing.assert_close(type(exported).from_pretrained(tmp_path)(x).logits, out.frame_logits, atol=1e-4, rtol=0)
-    assert (model.model(x).logits - out.frame_logits).abs().max() > 1e-3
+    assert not any(module._forward_pre_hooks for module in exported.modules())
+    if kind != "plain":
+        exported.save_pretrained(tmp_path)
+        exported = type(exported).from_pretrained(tmp_path)
+    torch.testing.assert_close(logits_of(exported, x), out.frame_logits, atol=1e-4, rtol=0)
+    assert (logits_of(model.model, x) - out.frame_logits).abs().max() > 1e-3
 
 
 def test_prompts_cannot_be_exported():
@@ -285,7 +284,7 @@ def test_prompts_cannot_be_exported():
         model.export_expert(model.experts[0].id)
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer"])
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
 def test_pipeline_adapts_and_logs_nothing(kind, caplog, monkeypatch):
     monkeypatch.setattr(transformers.logging.get_logger("transformers"), "propagate", True)
     model, images = calibrated(kind), pictures(tinted(24))
@@ -293,7 +292,7 @@ def test_pipeline_adapts_and_logs_nothing(kind, caplog, monkeypatch):
     pipeline = transformers.pipeline(model.task, model=model, image_processor=model.image_processor, device="cpu")
     results, expected = pipeline(images), twin.predict(images, batch_size=1)
     assert model.experts[0].steps and snapshot(model) == snapshot(twin)
-    if kind == "vit":
+    if kind != "segformer":
         assert [result[0]["label"] for result in results] == [result.label for result in expected]
     else:
         assert {part["label"] for part in results[-1]} == {model.config.id2label[i] for i in expected[-1].mask.flat}

@@ -1,6 +1,8 @@
 """Tiny models and synthetic domains, shared by the tests."""
 
 import os
+import runpy
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +19,16 @@ from hf_swiftta.palette import CITYSCAPES
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the sample data is not in ../shared")
-KINDS = ("vit", "deit", "distilled", "segformer")
+TRANSFORMERS = ("vit", "deit", "distilled", "segformer")
+CNNS = ("resnet", "plain")
+KINDS = (*TRANSFORMERS, *CNNS)
 SIDE = 32
 
 
 def base(kind="vit", seed=0, labels=10, side=SIDE):
     torch.manual_seed(seed)
+    if kind in CNNS:
+        return cnn(kind, labels)
     if kind == "segformer":
         config = transformers.SegformerConfig(
             depths=[1, 1, 1, 1],
@@ -49,6 +55,33 @@ def base(kind="vit", seed=0, labels=10, side=SIDE):
                 module.weight.uniform_(0.5, 1.5)
                 module.bias.normal_(std=0.1)
     return model
+
+
+def cnn(kind, labels):
+    """With the running statistics of clean images, as training leaves them."""
+    nn = torch.nn
+    if kind == "resnet":
+        shape = {"embedding_size": 16, "hidden_sizes": [16, 24], "depths": [1, 1], "layer_type": "basic"}
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=labels, **shape))
+    else:
+        model = nn.Sequential(
+            *(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.Dropout(0.2)),
+            *(nn.Conv2d(16, 12, 3, 2), nn.BatchNorm2d(12, affine=False), nn.ReLU(inplace=True)),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(12, labels)),
+        )
+    with torch.no_grad():
+        for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+            norm.momentum = 1.0
+            if norm.affine:
+                norm.weight.uniform_(0.5, 1.5)
+                norm.bias.normal_(std=0.1)
+        model(clean(100))
+    return model
+
+
+def logits_of(model, pixels):
+    output = model(pixels)
+    return getattr(output, "logits", output).detach()
 
 
 def processor(kind="vit", side=SIDE):
@@ -92,6 +125,14 @@ def calibrated(kind="vit", preset="default", **fields):
     return model
 
 
+def trained(kind, preset="default", **fields):
+    model = calibrated(kind, preset, **fields)
+    for seed in range(4):
+        model(mixed(18, seed))
+    assert any(expert.steps for expert in model.experts)
+    return model
+
+
 def pictures(pixels):
     values = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).numpy()
     return [Image.fromarray(np.ascontiguousarray(image)) for image in values]
@@ -119,3 +160,17 @@ def python(*arguments, **variables):
     done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def recipe(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
+
+
+def two_processes(name, *arguments, **variables):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = ("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port)
+    python(*launch, ROOT / "recipes" / name, *arguments, ACCELERATE_USE_CPU="true", **variables)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import hooks
+from .. import hooks
 from .base import Backbone
+from .cnn import CNN
 from .segformer import SegFormer
 from .vit import ViT
 
@@ -18,11 +19,14 @@ BACKBONES: dict[str, type[Backbone]] = {
     "DeiTForImageClassification": ViT,
     "DeiTForImageClassificationWithTeacher": ViT,
     "SegformerForSemanticSegmentation": SegFormer,
+    "ResNetForImageClassification": CNN,
+    "TimmWrapperForImageClassification": CNN,
 }
+_PLAIN = "and any other classifier with BatchNorm2d that you load yourself and pass to SwiTTAWrapper()"
 
 
 def unsupported(name: str) -> str:
-    return f"{name} is not supported. The supported models are {', '.join(BACKBONES)}."
+    return f"{name} is not supported. The supported models are {', '.join(BACKBONES)}, {_PLAIN}."
 
 
 def backbone_for(model: Any) -> Backbone:
@@ -30,12 +34,15 @@ def backbone_for(model: Any) -> Backbone:
     for cls in type(model).__mro__:
         if cls.__name__ in BACKBONES:
             return BACKBONES[cls.__name__](model, cls.__name__)
+    classifies = not hasattr(model, "save_pretrained") or type(model).__name__.endswith("ForImageClassification")
+    if classifies and isinstance(model, nn.Module) and any(isinstance(m, nn.BatchNorm2d) for m in model.modules()):
+        return CNN(model, type(model).__name__)
     hint = " To load a model by name, use SwiTTAWrapper.from_pretrained()." if isinstance(model, str) else ""
     raise TypeError(unsupported(type(model).__name__) + hint)
 
 
 @torch.inference_mode(False)
-def take_over(backbone: Backbone) -> None:
+def take_over(backbone: Backbone, checkpointing: bool) -> None:
     """Freeze a model, turn its dropout off and hook it."""
     for module in backbone.model.modules():
         # Tensors made under inference_mode can take no part in a backward pass, but their copies can.
@@ -46,3 +53,4 @@ def take_over(backbone: Backbone) -> None:
                 )
     backbone.model.requires_grad_(False).eval()
     hooks.install(backbone.hooked_modules())
+    hooks.install_checkpoints(backbone.blocks if checkpointing else ())

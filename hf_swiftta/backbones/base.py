@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..hooks import Arguments, Taps
 from ..statistics import describe
-from .hooks import Taps
 
 if TYPE_CHECKING:
     from ..config import Settings
@@ -19,22 +20,47 @@ if TYPE_CHECKING:
 CLASSIFICATION = "image-classification"
 SEGMENTATION = "image-segmentation"
 MAX_SIDE = 8192
+T = TypeVar("T")
+
+
+class _Reached(Exception):
+    """Ends a pass at the router's module."""
 
 
 class Backbone(ABC):
     """Declared facts about one model. A new architecture is a subclass, listed in `backbones/__init__.py`."""
 
     task: ClassVar[str]
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]]  # what differs from `Settings`, by preset
     batch_size: ClassVar[int]  # for calibration and `predict`
     fewest_images: ClassVar[int]  # to calibrate on
     advised_images: ClassVar[int]
 
     router_module: nn.Module  # its input decides the route, so nothing ahead of it is adapted
     descriptor_width: int
+    channels: int
+    classes: int
+    blocks: Sequence[nn.Module] = ()  # that checkpointing may compute again
 
     def __init__(self, model: Any, architecture: str) -> None:
         self.model, self.architecture = model, architecture
+
+    @property
+    @abstractmethod
+    def presets(self) -> Mapping[str, Mapping[str, Any]]:
+        """What differs from `Settings`, by preset."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype
+
+    @property
+    def labels(self) -> Mapping[int, str]:
+        named = getattr(getattr(self.model, "config", None), "id2label", None)
+        return named or {index: str(index) for index in range(self.classes)}
 
     @abstractmethod
     def hooked_modules(self) -> list[nn.Module]:
@@ -55,6 +81,26 @@ class Backbone(ABC):
     def logits(self, pixels: Tensor) -> Tensor:
         return self.model(pixel_values=pixels, return_dict=True).logits
 
+    def stem(self, pixels: Tensor) -> Tensor:
+        """The input of `router_module`, and nothing beyond it."""
+        return _input_of(self, pixels)
+
+    def resume(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        """The logits, for a caller who has `stem(pixels)` already."""
+        return self.logits(pixels)
+
+    def routed(self, seen: Sequence[T]) -> T:
+        """The first thing that a tap on `router_module` noted."""
+        if not seen:
+            raise ValueError(
+                f"This {self.architecture} never calls its early {self.router_module}, so it cannot be routed."
+            )
+        return seen[0]
+
+    def source_descriptor(self) -> Tensor | None:
+        """The mean descriptor of clean images, if the model itself holds it."""
+        return None
+
     def prepare(self, pixels: Tensor, processor_size: tuple[int, int] | None) -> Tensor:
         """Check a batch, and give it the model's device and dtype."""
         if not isinstance(pixels, Tensor):
@@ -66,7 +112,7 @@ class Backbone(ABC):
                 f"pixel_values must be floating point, got {pixels.dtype}. "
                 "Normalise them with the image processor, or give the images to predict()."
             )
-        channels = self.model.config.num_channels
+        channels = self.channels
         if pixels.ndim != 4 or pixels.shape[1] != channels:
             raise ValueError(
                 f"pixel_values must have the shape (batch, {channels}, height, width), got {tuple(pixels.shape)}."
@@ -77,7 +123,7 @@ class Backbone(ABC):
         if max(height, width) > MAX_SIDE:
             raise ValueError(f"pixel_values is {height} x {width}; the limit is {MAX_SIDE} a side. Resize the images.")
         self.check_size(height, width, processor_size)
-        pixels = pixels.detach().to(self.model.device, self.model.dtype)
+        pixels = pixels.detach().to(self.device, self.dtype)
         if bad := non_finite_rows(pixels):
             raise ValueError(f"pixel_values holds NaN or infinite values (as {pixels.dtype}) in images {bad}.")
         return pixels.clone() if pixels.is_inference() else pixels
@@ -90,9 +136,18 @@ class TransformerBackbone(Backbone):
     aligned_widths: list[int]  # of the layers whose features are aligned
     prompted_blocks: tuple[nn.Module, ...] = ()  # from `router_module` on; none if prompts do not fit
 
+    watch_every = 1  # a settled expert's gap is measured on one image in this many
+
+    def __init__(self, model: Any, architecture: str) -> None:
+        super().__init__(model, architecture)
+        self.channels, self.classes = model.config.num_channels, model.config.num_labels
+
     @abstractmethod
     def watch(self, taps: Taps) -> Callable[[], Tensor]:
         """Tap the aligned features. After the pass, the result gives their moments, (images, 2, F)."""
+
+    def shorten(self, taps: Taps) -> None:
+        """Skip work in this pass that neither the logits nor `watch` depend on."""
 
     def prototypes(self) -> Tensor | None:
         """Each class's direction among the aligned features, (classes, F), if an image has one class."""
@@ -109,6 +164,20 @@ class TransformerBackbone(Backbone):
         from ..experts.gradient import GradientLearner
 
         return GradientLearner(self, settings)
+
+
+@torch.compiler.disable
+def _input_of(backbone: Backbone, pixels: Tensor) -> Tensor:
+    taps, seen = Taps(), list[Tensor]()
+
+    def stop(arguments: Arguments) -> None:
+        seen.append(arguments[0])
+        raise _Reached
+
+    taps.before[backbone.router_module].append(stop)
+    with taps, contextlib.suppress(_Reached):
+        backbone.logits(pixels)
+    return backbone.routed(seen)
 
 
 def non_finite_rows(batch: Tensor) -> list[int]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ..config import PAPER, Settings
+from ..hooks import Taps
 from .base import SEGMENTATION, TransformerBackbone
-from .hooks import Taps
 
 if TYPE_CHECKING:
     from ..experts.learner import Learner
@@ -29,13 +29,10 @@ class SegFormer(TransformerBackbone):
     """Routes on the first norm's input, then adapts and aligns every norm of the encoder. The head stays as it is."""
 
     task = SEGMENTATION
-    presets: ClassVar = {
-        "default": {**_COMMON, "separation": 0.3, "statistics_momentum": 0.9, "schedule": "gap", "learning_rate": 3e-3},
-        "paper": {**_COMMON, **PAPER, "learning_rate": 6e-5},
-    }
     batch_size = 1
     fewest_images = 4
     advised_images = 16
+    watch_every = 4
 
     def __init__(self, model: Any, architecture: str) -> None:
         super().__init__(model, architecture)
@@ -48,6 +45,7 @@ class SegFormer(TransformerBackbone):
                     self.norms[f"stage{s}.block{b}.reduction"] = block.attention.sequence_reduction.layer_norm
                 self.norms[f"stage{s}.block{b}.mlp"] = block.layernorm_after
             self.norms[f"stage{s}.end"] = stage.layer_norm
+        self.blocks = [block for stage in model.segformer.stages for block in stage.blocks]
         self.head: nn.Module = model.decode_head
         self.router_module = self.norms["stage0.embedding"]
         self.descriptor_width = 2 * model.config.hidden_sizes[0]
@@ -57,6 +55,14 @@ class SegFormer(TransformerBackbone):
         self.smallest_side = 1
         for stride, ratio in reversed(list(zip(model.config.strides, model.config.sr_ratios, strict=True))):
             self.smallest_side = (max(self.smallest_side, ratio) - 1) * stride + 1
+
+    @property
+    def presets(self) -> Mapping[str, Mapping[str, Any]]:
+        default = {"separation": 0.3, "statistics_momentum": 0.9, "schedule": "gap", "learning_rate": 3e-3}
+        return {
+            "default": {**_COMMON, **default, "settle_after": 800},
+            "paper": {**_COMMON, **PAPER, "learning_rate": 6e-5},
+        }
 
     def hooked_modules(self) -> list[nn.Module]:
         return [*self.norms.values(), self.head]

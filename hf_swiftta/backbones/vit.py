@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..config import PAPER
+from ..hooks import Arguments, Taps
 from .base import CLASSIFICATION, TransformerBackbone
-from .hooks import Arguments, Taps
+
+_PAPER = {
+    **PAPER,
+    "prompts": 8,
+    "alignment_weight": 60.0,
+    "entropy_weight": 3.0,
+    "optimizer": "sgd",
+    "learning_rate": 5e-3,
+    "gradient_momentum": 0.0,
+    "cfa": "window",
+}
 
 
 class ViT(TransformerBackbone):
     """Routes a quarter of the way in, adapts the blocks from there, and aligns the tokens that the head reads."""
 
     task = CLASSIFICATION
-    presets: ClassVar = {
-        "default": {},
-        "paper": {
-            **PAPER,
-            "prompts": 8,
-            "alignment_weight": 60.0,
-            "entropy_weight": 3.0,
-            "optimizer": "sgd",
-            "learning_rate": 5e-3,
-            "gradient_momentum": 0.0,
-            "cfa": "window",
-        },
-    }
     batch_size = 16
     fewest_images = 8
     advised_images = 100
@@ -48,7 +46,7 @@ class ViT(TransformerBackbone):
         self.heads = [model.cls_classifier, model.distillation_classifier] if distilled else [model.classifier]
         self.final_norm = encoder.layernorm
         self.router_module = encoder.layers[first]
-        self.prompted_blocks = tuple(encoder.layers[first:])
+        self.blocks = self.prompted_blocks = tuple(encoder.layers[first:])
         self.descriptor_width = 2 * config.hidden_size
         self.aligned_widths = [config.hidden_size] * len(self.heads)
         self.norms = {
@@ -59,8 +57,16 @@ class ViT(TransformerBackbone):
         size = config.image_size
         self.native_size = (size, size) if isinstance(size, int) else tuple(size)
 
+        self.embeddings, self.early_blocks = encoder.embeddings, tuple(encoder.layers[:first])
+        self.last_mlp: nn.Module = encoder.layers[-1].mlp
+        self.stock = type(model).__name__ == architecture  # a subclass may do more than the shortcuts below know
+
+    @property
+    def presets(self) -> Mapping[str, Mapping[str, Any]]:
+        return {"default": {}, "paper": _PAPER}
+
     def hooked_modules(self) -> list[nn.Module]:
-        return [*self.prompted_blocks, *self.norms.values(), self.final_norm]
+        return [*self.prompted_blocks, *self.norms.values(), self.last_mlp, self.final_norm]
 
     def check_size(self, height: int, width: int, processor_size: tuple[int, int] | None) -> None:
         if (height, width) not in (self.native_size, processor_size):
@@ -73,6 +79,27 @@ class ViT(TransformerBackbone):
     def logits(self, pixels: Tensor) -> Tensor:
         resized = tuple(pixels.shape[2:]) != self.native_size
         return self.model(pixel_values=pixels, interpolate_pos_encoding=resized, return_dict=True).logits
+
+    def stem(self, pixels: Tensor) -> Tensor:
+        if not self.stock:
+            return super().stem(pixels)
+        hidden = self.embeddings(pixels, interpolate_pos_encoding=tuple(pixels.shape[2:]) != self.native_size)
+        for block in self.early_blocks:
+            hidden = block(hidden)
+        return hidden
+
+    def resume(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        if not self.stock:
+            return super().resume(pixels, hidden)
+        for block in self.blocks:
+            hidden = block(hidden)
+        tokens = self.final_norm(hidden[:, : len(self.heads)])
+        return torch.stack([head(tokens[:, index]) for index, head in enumerate(self.heads)]).mean(0)
+
+    def shorten(self, taps: Taps) -> None:
+        """The last MLP need only see the class token. Its output is broadcast over tokens that nothing reads."""
+        if self.stock and len(self.heads) == 1:
+            taps.before[self.last_mlp].append(_class_token)
 
     def patches(self, hidden: Tensor) -> Tensor:
         return hidden[:, self.prefix_tokens :]
@@ -89,3 +116,7 @@ class ViT(TransformerBackbone):
 
     def prototypes(self) -> Tensor:
         return torch.cat([head.weight.float() * self.final_norm.weight.float() for head in self.heads], dim=1)
+
+
+def _class_token(arguments: Arguments) -> Arguments:
+    return (arguments[0][:, :1],)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..backbones import backbone_for
-from ..backbones.hooks import Arguments
+from ..hooks import Arguments
 from ..images import batched
 from .memory import peak_memory
 from .methods.base import as_output

@@ -96,7 +96,7 @@ def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
 
 def _draw(shots: Sequence[Shot], path: Path) -> None:
     figure = Figure(figsize=(13, 9), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=[2, 3.4])
+    above, below = figure.subfigures(2, squeeze=False, height_ratios=[2, 3.4]).flat
     routes, answers = above.subplots(2, sharex=True, height_ratios=[2, 1])
     experts = [shot.after.expert_id for shot in shots]
     routes.scatter(

@@ -20,7 +20,7 @@ def peak_memory() -> Iterator[list[int]]:
             peak[0] = max(peak[0], process.memory_info().rss)
 
     if on_gpu := torch.cuda.is_initialized():
-        torch.cuda.resetpeak_memory_stats()
+        torch.cuda.reset_peak_memory_stats()
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
     try:

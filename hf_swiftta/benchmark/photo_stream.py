@@ -90,9 +90,10 @@ class Stream:
 
     def images(self) -> Iterator[Image.Image]:
         order, rng = self.order(), np.random.default_rng([self.seed, 1])
-        width, height = next(iter(self.domains.values())).image(0).size
+        size = next(iter(self.domains.values())).image(0).size
         for domain, photo in zip(order.domains, order.photos, strict=True):
-            if domain == NOISE:
-                yield Image.fromarray(rng.normal(127.5, 64, (height, width, 3)).clip(0, 255).astype(np.uint8))
-            else:
-                yield self._photos(domain).image(photo)
+            yield pure_noise(size, rng) if domain == NOISE else self._photos(domain).image(photo)
+
+
+def pure_noise(size: tuple[int, int], rng: np.random.Generator) -> Image.Image:
+    return Image.fromarray(rng.normal(127.5, 64, (size[1], size[0], 3)).clip(0, 255).astype(np.uint8))

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-
 from accelerate.utils import gather_object
 from PIL import Image
 from torch import Tensor
@@ -20,7 +19,7 @@ from tqdm import tqdm
 from ..cli.arguments import positive, share
 from ..config import SwiTTAConfig
 from ..hub import folder
-from ..images import preprocess
+from ..processors import preprocess
 from ..wrapper import SwiTTAWrapper
 from . import classification, classification_report, launch, methods
 from .classification import Trace

@@ -14,7 +14,7 @@ import torch
 from .. import __version__
 from ..hub import card, folder, loading, manifest, remote
 from ..hub.format import Package
-from ..images import resize
+from ..processors import resized
 from ..wrapper import SwiTTAWrapper
 from . import run
 from .arguments import field_value, positive
@@ -98,7 +98,7 @@ def _load(args: argparse.Namespace) -> SwiTTAWrapper:
     if model.image_processor is None:
         raise ValueError(f"{args.model} has no image processor. Add the model's preprocessor_config.json to it.")
     if args.size:
-        resize(model.image_processor, *args.size)
+        model.image_processor = resized(model.image_processor, *args.size)
     return model
 
 

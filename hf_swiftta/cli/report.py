@@ -142,6 +142,8 @@ def _verdict(route: int, expert: ExpertSummary | None, closed: float | None) -> 
         return "These fit neither clean images nor any expert, so the base model served them."
     if expert is None:
         return "The base model served these: they look clean, or came before their domain had an expert."
+    if expert.rollbacks:
+        return f"Rollbacks: {expert.rollbacks}. Its gap grew while it learnt, so it was put back. Check its frames."
     if expert.steps < FEW_STEPS:
         return "Too few steps to judge."
     if closed is None:

@@ -90,8 +90,8 @@ def run(model: SwiTTAWrapper, footage: Footage, args: argparse.Namespace) -> int
             while not stops and (batch := list(itertools.islice(frames, batch_size))):
                 images = [frame.image for frame in batch]
                 results = model.predict(images, stream=args.stream, top_k=args.top_k, batch_size=batch_size)
-                for frame, result in zip(batch, results, strict=True):
-                    report.add(frame, result, predictions.add(frame, result))
+                for index, frame in enumerate(batch):
+                    report.add(frame, results[index], predictions.add(frame, results[index]))
                 report.note_experts()
                 progress.update(len(batch))
                 if predictions.rows + batch_size - saved > args.save_every:

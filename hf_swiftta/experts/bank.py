@@ -32,6 +32,8 @@ class ExpertSummary:
         steps: How many updates it has made.
         first_gap: How far its features were from the source's at its first step. 0 is as close as clean images.
         gap: The same, now.
+        settled: Whether it has converged, and so costs no backward pass until its gap grows.
+        rollbacks: How often the guard has put it back to an earlier state.
         pinned: Whether it is kept as it is.
         merged: The ids of experts that were merged into it (the latest 256).
     """
@@ -42,6 +44,8 @@ class ExpertSummary:
     steps: int
     first_gap: float | None
     gap: float | None
+    settled: bool
+    rollbacks: int
     pinned: bool
     merged: tuple[int, ...]
 
@@ -64,7 +68,18 @@ class Bank:
 
     def summaries(self) -> tuple[ExpertSummary, ...]:
         return tuple(
-            ExpertSummary(expert_id, e.name, e.images, e.steps, e.first_gap, e.gap, e.pinned, e.merged)
+            ExpertSummary(
+                expert_id,
+                e.name,
+                e.images,
+                e.steps,
+                e.first_gap,
+                e.gap,
+                e.course.settled,
+                e.course.rollbacks,
+                e.pinned,
+                e.merged,
+            )
             for expert_id, e in self.experts.items()
         )
 
@@ -99,8 +114,7 @@ class Bank:
         for merge in routing.merges:
             kept, gone = experts[merge.into], experts.pop(merge.id)
             experts[merge.into] = replace(
-                kept,
-                tensors=learner.blend(kept, gone, merge.share),
+                learner.blend(kept, gone, merge.share),
                 images=kept.images + gone.images,
                 name=kept.name or gone.name,
                 merged=(*kept.merged, *gone.merged, merge.id)[-MERGES_KEPT:],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
@@ -10,18 +9,21 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..backbones.hooks import Arguments, Taps
 from ..config import Settings
-from ..objective import Target, class_direction, fit_class_term, reliable_entropy, shifted, track
+from ..hooks import Arguments, Taps
+from ..objective import QUIET_RANK, Target, class_direction, entropy, fit_class_term, shifted, track
+from .course import Course
 from .layer_norm import LayerNormDeltas
-from .learner import Expert, Learner, Lesson, Shapes, Tensors
+from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 from .optimizer import OPTIMIZERS, Progress, step_size
 from .prompts import Prompts
 
 if TYPE_CHECKING:
     from ..backbones.base import TransformerBackbone
 
+EXTRA = lambda l, b: 0
 LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
+_RANKS = {"target": 0, "class_free": QUIET_RANK}
 
 
 class GradientLearner(Learner):
@@ -78,12 +80,12 @@ class GradientLearner(Learner):
             source["class_term"] = fit_class_term(measurements["moments"][:, 0], measurements["class_direction"])
             moments["class_free"] = shifted(moments["target"], source["class_term"] * measurements["class_direction"])
         for prefix, values in moments.items():
-            target = Target.fit(values, self.backbone.aligned_widths)
+            target = Target.fit(values, self.backbone.aligned_widths, _RANKS[prefix])
             source |= {f"{prefix}.{name}": tensor for name, tensor in vars(target).items()}
         return source
 
     def source_shapes(self) -> Shapes:
-        features = (sum(self.backbone.aligned_widths),)
+        features = sum(self.backbone.aligned_widths)
         has_classes = self.backbone.prototypes() is not None
         shapes: Shapes = {
             "norm_deviation": (sum(self.layout().values()),),
@@ -92,7 +94,7 @@ class GradientLearner(Learner):
             **({"class_term": ()} if has_classes else {}),
         }
         for prefix in ("target", "class_free") if has_classes else ("target",):
-            shapes |= {f"{prefix}.{f.name}": () if f.name == "noise" else features for f in fields(Target)}
+            shapes |= {f"{prefix}.{name}": shape for name, shape in Target.shapes(features, _RANKS[prefix]).items()}
         return shapes
 
     # Experts
@@ -109,6 +111,7 @@ class GradientLearner(Learner):
             "moments": torch.zeros(2, sum(self.backbone.aligned_widths)),
         }
         for name, delta in deltas.items():
+            resume[f"{name}.best"] = delta
             resume[f"{name}.pending"] = torch.zeros_like(delta)
             resume[f"{name}.{self.settings.optimizer}"] = torch.zeros(
                 OPTIMIZERS[self.settings.optimizer][1], *delta.shape
@@ -120,8 +123,14 @@ class GradientLearner(Learner):
         variances = [tensor[1] for name, tensor in expert.resume.items() if name.endswith(".adam")]
         return all((tensor >= 0).all() for tensor in counts + variances)
 
-    def blend(self, kept: Expert, gone: Expert, share: float) -> Tensors:
-        return {name: kept.tensors[name].lerp(gone.tensors[name], share) for name in self.parts}
+    def blend(self, kept: Expert, gone: Expert, share: float) -> Expert:
+        tensors = {name: kept.tensors[name].lerp(gone.tensors[name], share) for name in self.parts}
+        # It now serves both domains, so it starts afresh on what neither has learnt.
+        course = Course(rollbacks=kept.course.rollbacks)
+        return replace(kept, tensors=tensors, resume=self.new_expert(Expert(tensors, {})).resume, course=course)
+
+    def needs_gradient(self, expert: Expert) -> bool:
+        return not expert.course.settled
 
     def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
         return [pair for name, part in self.parts.items() for pair in part.fold(source, expert.tensors[name])]
@@ -129,27 +138,30 @@ class GradientLearner(Learner):
     # The pass
 
     def attach(
-        self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], learn: bool
+        self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], teaches: Sequence[bool]
     ) -> Lesson:
         adapted = [expert_id in experts for expert_id in ids]
         if not any(adapted):
-            return lambda logits: {}
-        pupils: dict[int, list[int]] = defaultdict(list)
-        for row, expert_id in enumerate(ids):
-            if learn and adapted[row] and not experts[expert_id].pinned:
-                pupils[expert_id].append(row)
+            return lambda *_: {}
+        pupils = pupils_of(ids, teaches)
+        learning = any(self.needs_gradient(experts[expert_id]) for expert_id in pupils)
 
         # One row an image. So a batch of many domains is one pass, and each image gets its own gradient.
         deltas = {}
         for name, part in self.parts.items():
             zero = torch.zeros_like(experts[ids[adapted.index(True)]].tensors[name])
             rows = [experts[expert_id].tensors[name] if expert_id in experts else zero for expert_id in ids]
-            deltas[name] = torch.stack(rows).to(self.backbone.model.device).requires_grad_(bool(pupils))
+            deltas[name] = torch.stack(rows).to(self.backbone.device).requires_grad_(learning)
             part.attach(taps, source, deltas[name], adapted)
-        if not pupils:
-            return lambda logits: {}
+        self.backbone.shorten(taps)
+        taps.checkpointing = self.settings.checkpointing
+
+        every = self.backbone.watch_every
+        if not learning and all(experts[i].images % every + len(rows) < every for i, rows in pupils.items()):
+            counted = {i: replace(experts[i], images=experts[i].images + len(rows)) for i, rows in pupils.items()}
+            return lambda *_: counted
         moments = self.backbone.watch(taps)
-        return lambda logits: self._learn(source, experts, pupils, deltas, moments(), logits)
+        return lambda *answers: self._learn(source, experts, pupils, deltas if learning else {}, moments(), *answers)
 
     def _learn(
         self,
@@ -159,25 +171,32 @@ class GradientLearner(Learner):
         deltas: Tensors,
         moments: Tensor,
         logits: Tensor,
+        beliefs: Tensor,
     ) -> dict[int, Expert]:
+        """With no `deltas` the pupils are settled, and only their gap is measured."""
         settings = self.settings
         prefix = "class_free" if settings.class_term else "target"
         target = Target(*(source[f"{prefix}.{field.name}"] for field in fields(Target)))
         if settings.class_term and (prototypes := self.backbone.prototypes()) is not None:
-            moments = shifted(moments, float(source["class_term"]) * class_direction(logits, prototypes))
+            moments = shifted(moments, float(source["class_term"]) * class_direction(beliefs, prototypes))
 
-        values = moments.detach().cpu()
-        running, slopes = {}, torch.zeros_like(values)
+        values, running = moments.detach().cpu(), {}
         for expert_id, rows in pupils.items():
             state = experts[expert_id].resume
             count = int(state["tracked_images"])
             running[expert_id] = track(state["moments"], count, values[rows], settings.statistics_momentum)
-            slopes[rows] = target.slope(running[expert_id])
-        loss = settings.alignment_weight * (moments * slopes.to(moments.device)).sum()
-        if settings.entropy_weight:
-            loss = loss + settings.entropy_weight * reliable_entropy(logits, settings.entropy_limit).sum()
-        scaled = torch.autograd.grad(LOSS_SCALE * loss, list(deltas.values()))
-        gradients = {name: gradient.cpu() / LOSS_SCALE for name, gradient in zip(deltas, scaled, strict=True)}
+
+        gradients = {}
+        if deltas:
+            slopes = torch.zeros_like(values)
+            for expert_id, rows in pupils.items():
+                slopes[rows] = target.slope(running[expert_id])
+            loss = settings.alignment_weight * (moments * slopes.to(moments.device)).sum()
+            if settings.entropy_weight:
+                loss = loss + settings.entropy_weight * entropy(logits).sum()
+            loss = loss + EXTRA(logits, beliefs)
+            scaled = torch.autograd.grad(LOSS_SCALE * loss, list(deltas.values()))
+            gradients = {name: gradient.cpu() / LOSS_SCALE for name, gradient in zip(deltas, scaled, strict=True)}
 
         learnt = {}
         for expert_id, rows in pupils.items():
@@ -197,9 +216,24 @@ class GradientLearner(Learner):
         expert = replace(expert, resume=state, images=expert.images + images)
         if state["pending_images"] < self.settings.images_per_step:
             return expert
-        return self._step(
-            expert, target.excess_gap(running, int(state["tracked_images"]), self.settings.statistics_momentum)
+        gap = target.excess_gap(running, int(state["tracked_images"]), self.settings.statistics_momentum)
+        return self._review(expert, gap)
+
+    def _review(self, expert: Expert, gap: float) -> Expert:
+        """Enough images have come in: take a step, or whatever else the expert's course calls for."""
+        state, settled = dict(expert.resume), expert.course.settled
+        course, action = expert.course.after(gap, int(state["pending_images"]), self.settings)
+        expert = replace(
+            expert, course=course, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap
         )
+        if action == "go back to the copy":
+            fresh = self.new_expert(Expert({name: state[f"{name}.best"] for name in self.parts}, {}))
+            return replace(expert, tensors=fresh.tensors, resume=fresh.resume)
+        if action == "keep a copy":
+            state |= {f"{name}.best": expert.tensors[name] for name in self.parts}
+        if settled:
+            return replace(expert, resume=state | {"pending_images": torch.tensor(0)})
+        return self._step(replace(expert, resume=state), gap)
 
     def _step(self, expert: Expert, gap: float) -> Expert:
         state, optimizer = dict(expert.resume), self.settings.optimizer
@@ -213,12 +247,6 @@ class GradientLearner(Learner):
             descent += float((gradient * directions[name]).sum())
             state[f"{name}.pending"] = torch.zeros_like(gradient)
         state["pending_images"] = torch.tensor(0)
-        rate = step_size(self.settings, Progress(expert.steps, gap, descent))
-        return replace(
-            expert,
-            tensors={name: expert.tensors[name] - rate * directions[name] for name in self.parts},
-            resume=state,
-            steps=expert.steps + 1,
-            first_gap=gap if expert.first_gap is None else expert.first_gap,
-            gap=gap,
-        )
+        rate = step_size(self.settings, Progress(expert.course.age, gap, descent))
+        tensors = {name: expert.tensors[name] - rate * directions[name] for name in self.parts}
+        return replace(expert, tensors=tensors, resume=state, steps=expert.steps + 1)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..backbones.hooks import Taps
+from ..hooks import Taps
 from .learner import Tensors
 
 _SMALLEST_WEIGHT = 1e-4

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..backbones.hooks import Taps
+from ..hooks import Taps
+from .course import Course
 
 Tensors = Mapping[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -27,10 +29,21 @@ class Expert:
     name: str | None = None
     pinned: bool = False
     merged: tuple[int, ...] = ()
+    course: Course = field(default_factory=Course)
 
 
-#: Called with the logits once the pass is over. Returns the experts that learnt, by id.
-Lesson = Callable[[Tensor], dict[int, Expert]]
+#: Called after the pass with its logits, and with the best guess at the same images' classes, also as logits.
+#: Returns the experts that learnt, by id.
+Lesson = Callable[[Tensor, Tensor], dict[int, Expert]]
+
+
+def pupils_of(ids: Sequence[int], teaches: Sequence[bool]) -> dict[int, list[int]]:
+    """The rows that teach each expert."""
+    pupils = defaultdict(list)
+    for row, expert_id in enumerate(ids):
+        if teaches[row]:
+            pupils[expert_id].append(row)
+    return dict(pupils)
 
 
 class Learner(ABC):
@@ -61,12 +74,16 @@ class Learner(ABC):
         """Whether a loaded expert, of the right shapes and finite, can go on learning."""
 
     @abstractmethod
-    def blend(self, kept: Expert, gone: Expert, share: float) -> Tensors:
-        """The tensors of two merged experts, with `share` of `gone`."""
+    def blend(self, kept: Expert, gone: Expert, share: float) -> Expert:
+        """`kept`, with `share` of `gone` in its tensors."""
+
+    @abstractmethod
+    def needs_gradient(self, expert: Expert) -> bool:
+        """Whether an image that teaches this expert costs a backward pass."""
 
     @abstractmethod
     def attach(
-        self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], learn: bool
+        self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], teaches: Sequence[bool]
     ) -> Lesson:
         """Apply each image's expert in the pass under way. An id that is not in `experts` is the base model."""
 

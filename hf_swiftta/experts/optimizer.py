@@ -21,7 +21,7 @@ GAP_SHARE = 0.1  # "gap": one step aims to close at most this share of the gap
 class Progress:
     """What a schedule may look at."""
 
-    steps: int  # made so far
+    age: int  # images learnt from since the expert started or woke
     gap: float  # in excess of chance
     descent: float  # how fast the loss falls along the step's direction
 
@@ -47,7 +47,7 @@ OPTIMIZERS = {"adam": (adam, 2), "sgd": (sgd, 1)}
 def step_size(settings: Settings, progress: Progress) -> float:
     rate = settings.learning_rate
     if settings.schedule == "age":
-        return rate / (1 + (progress.steps + 1) * settings.images_per_step / HALVING_IMAGES)
+        return rate / (1 + progress.age / HALVING_IMAGES)
     if settings.schedule == "gap":
         return min(rate * min(1.0, progress.gap) ** 0.5, GAP_SHARE * progress.gap / max(progress.descent, EPSILON))
     return rate

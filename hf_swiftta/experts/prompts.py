@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..backbones.hooks import Arguments, Taps
+from ..hooks import Arguments, Taps
 from .learner import Tensors
 
 

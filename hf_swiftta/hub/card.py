@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 from huggingface_hub.repocard import RepoCard
 
+from ..backbones import BACKBONES
 from .manifest import Manifest
 
 NAME = "README.md"
@@ -69,12 +70,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], escape: Calla
 
 
 def expert_table(manifest: Manifest) -> tuple[list[str], list[list[object]]]:
-    header = ["Expert", "Name", "Images", "Steps", "First gap", "Gap now", "Pinned"]
+    header = ["Expert", "Name", "Images", "Steps", "First gap", "Gap now", "State", "Rollbacks"]
     return header, [
         [
             *(expert.id, expert.name or "", expert.images, expert.steps),
             *("" if gap is None else f"{gap:.3f}" for gap in (expert.first_gap, expert.gap)),
-            "yes" if expert.pinned else "",
+            "pinned" if expert.pinned else "settled" if expert.course.settled else "learning",
+            expert.course.rollbacks,
         ]
         for expert in manifest.experts
     ]
@@ -85,7 +87,9 @@ def _section(manifest: Manifest, repo_id: str | None, subfolder: str) -> str:
     arguments = [repr(repo_id or "path/to/this/folder")]
     if subfolder:
         arguments.append(f"subfolder={subfolder!r}")
-    if not (origin.id or origin.path):
+    if manifest.base.architecture not in BACKBONES:
+        arguments.append("base_model=your_module")
+    elif not (origin.id or origin.path):
         arguments.append("base_model='path/to/the/base/model'")
     base = (
         f"[{literal(origin.id)}](https://huggingface.co/{origin.id})" if origin.id else "a model that is not on the Hub"
@@ -99,7 +103,9 @@ def _section(manifest: Manifest, repo_id: str | None, subfolder: str) -> str:
         "print(model.predict('frame.jpg')[0])\n```",
         "Leave out `mode='frozen'` to go on learning.",
         "## Calibration",
-        f"{manifest.calibration.images} clean images. {literal(manifest.calibration.credit or '')}".strip(),
+        f"{manifest.calibration.images} clean images. {literal(manifest.calibration.credit or '')}".strip()
+        if manifest.calibration.images
+        else "None: the source is the model's own BatchNorm statistics.",
         "## Experts",
     ]
     if manifest.experts:

@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import cfa
 from ..engine import Calibration, Engine
 from ..experts.bank import Bank
+from ..experts.course import Course
 from ..experts.learner import Expert, Tensors
 from ..router import MEMORY, SOURCE, Domains
 from ..state import State
@@ -26,6 +27,7 @@ from .manifest import (
     MAX_TENSOR_BYTES,
     BaseRecord,
     CalibrationRecord,
+    CourseRecord,
     ExpertRecord,
     FileRecord,
     Manifest,
@@ -82,7 +84,8 @@ def encode(
         tensors |= _under(f"experts.{expert_id}", expert.tensors)
         resume |= _under(f"experts.{expert_id}", expert.resume)
         recorded = {name: getattr(expert, name) for name in _RECORDED}
-        records.append(ExpertRecord(id=expert_id, routed=routed, merged=list(expert.merged), **recorded))
+        course = CourseRecord(**vars(expert.course))
+        records.append(ExpertRecord(id=expert_id, routed=routed, merged=list(expert.merged), course=course, **recorded))
 
     files: dict[str, bytes] = {}
     backbone = engine.backbone
@@ -93,7 +96,7 @@ def encode(
             origin=origin,
             architecture=backbone.architecture,
             task=backbone.task,
-            dtype=str(backbone.model.dtype).removeprefix("torch."),
+            dtype=str(backbone.dtype).removeprefix("torch."),
             fingerprint=fingerprint.signs,
         ),
         image_processor=image_processor,
@@ -171,16 +174,16 @@ def decode(package: Package, engine: Engine) -> State:
     source = {name: shelf.take(f"source.{name}", shape) for name, shape in engine.learner.source_shapes().items()}
     calibration = Calibration(manifest.calibration.images, space, source, manifest.calibration.credit)
 
-    blank = engine.learner.new_expert(None)
-    experts = {
-        record.id: Expert(
-            shelf.take_like(f"experts.{record.id}", blank.tensors),
-            blank.resume,
+    blank, experts = engine.learner.new_expert(None), {}
+    for record in manifest.experts:
+        tensors = shelf.take_like(f"experts.{record.id}", blank.tensors)
+        experts[record.id] = Expert(
+            tensors,
+            engine.learner.new_expert(Expert(tensors, {})).resume,
             merged=tuple(record.merged),
+            course=Course(**record.course.model_dump()),
             **{name: getattr(record, name) for name in _RECORDED},
         )
-        for record in manifest.experts
-    }
     domains = replace(
         Domains.empty(width, manifest.next_id),
         ids=(SOURCE, *experts),
@@ -189,7 +192,12 @@ def decode(package: Package, engine: Engine) -> State:
     )
     shelf.finish()
     state = State(calibration, Bank(domains, experts), {})
-    return _resume(state, _Shelf(package, manifest.resume), manifest, engine) if manifest.resume else state
+    if manifest.resume:
+        state = _resume(state, _Shelf(package, manifest.resume), manifest, engine)
+    for expert_id, expert in state.bank.experts.items():
+        if not engine.learner.accepts(expert):
+            raise damaged(package.where, f"expert {expert_id} has a count, variance or class out of range")
+    return state
 
 
 def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> State:
@@ -203,13 +211,10 @@ def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> 
         expert_id: replace(expert, resume=shelf.take_like(f"experts.{expert_id}", expert.resume))
         for expert_id, expert in state.bank.experts.items()
     }
-    for expert_id, expert in experts.items():
-        if not engine.learner.accepts(expert):
-            raise damaged(shelf.where, f"expert {expert_id} has a negative count or variance")
     contexts = {name: shelf.take(f"contexts.{index}", None) for index, name in enumerate(manifest.streams)}
     aggregator = cfa.aggregator(engine.settings)
     for name, context in contexts.items():
-        if aggregator is None or not aggregator.accepts(context, engine.backbone.model.config.num_labels):
+        if aggregator is None or not aggregator.accepts(context, engine.backbone.classes):
             raise damaged(shelf.where, f"the context of stream {name!r} does not suit cfa={engine.settings.cfa!r}")
     shelf.finish()
     return State(state.calibration, Bank(domains, experts), contexts)

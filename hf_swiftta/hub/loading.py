@@ -15,6 +15,7 @@ import transformers
 
 from ..backbones import BACKBONES, unsupported
 from ..backbones.base import MAX_SIDE
+from ..processors import from_timm
 from . import folder, manifest, remote
 from .format import Package
 from .manifest import Origin
@@ -57,6 +58,10 @@ class Place:
         if not self._has("config.json"):
             raise FileNotFoundError(f"{self.name} holds neither a bank ({manifest.NAME}) nor a model (config.json).")
         config = transformers.PreTrainedConfig.get_config_dict(self.name, **self._arguments())[0]
+        if "pretrained_cfg" in config:
+            architecture = "TimmWrapperForImageClassification"
+            if not transformers.utils.is_timm_available():
+                raise ValueError(f"{self.name} is a timm model. Install timm to load it.")
         architecture = architecture or (config.get("architectures") or [config.get("model_type")])[0]
         if architecture not in BACKBONES:
             raise ValueError(f"{self.name}: {unsupported(str(architecture))}")
@@ -71,7 +76,8 @@ class Place:
 
     def image_processor(self) -> Any:
         if not self._has("preprocessor_config.json"):
-            return None
+            config = transformers.PreTrainedConfig.get_config_dict(self.name, **self._arguments())[0]
+            return from_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else None
         return _auto_processor(self.name, **self._arguments())
 
     def _has(self, name: str) -> bool:
@@ -88,6 +94,11 @@ def base_of(package: Package, base_model: Any, dtype: torch.dtype | str | None, 
     saved = package.manifest.base.origin
     if isinstance(base_model, torch.nn.Module):
         return base_model, saved
+    if package.manifest.base.architecture not in BACKBONES:
+        raise ValueError(
+            f"The bank at {package.where} was learnt on a {package.manifest.base.architecture}, which cannot be "
+            "loaded by name. Build that module, load its weights, and pass it as base_model=."
+        )
     if base_model is None:
         base_model = saved.path if saved.path and Path(saved.path).is_dir() else saved.id
     if base_model is None:
@@ -103,14 +114,10 @@ def base_of(package: Package, base_model: Any, dtype: torch.dtype | str | None, 
 
 def origin_of(model: Any) -> Origin:
     """Where a model that the caller loaded came from, as far as it knows."""
-    name = str(model.name_or_path)
+    name = str(getattr(model, "name_or_path", ""))
     if name and Path(name).is_dir():
         return Origin(path=str(Path(name).resolve()))
     return Origin(id=name) if re.fullmatch(manifest.REPO_ID, name) else Origin()
-
-
-def processor_settings(processor: Any) -> dict[str, Any] | None:
-    return None if processor is None else json.loads(processor.to_json_string())
 
 
 def processor_from(package: Package) -> Any:

@@ -22,6 +22,7 @@ REPO_ID = r"^(\w[\w.-]*/)?\w[\w.-]*$"
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
 _Id = Annotated[int, Field(ge=1, lt=2**53)]
+_Gap = Annotated[float, Field(ge=0)]
 _Name = Annotated[str, Field(max_length=MAX_NAME)]
 _Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -47,8 +48,18 @@ class BaseRecord(Record):
 
 
 class CalibrationRecord(Record):
-    images: _Id
+    images: _Count
     credit: Annotated[str, Field(max_length=2000)] | None
+
+
+class CourseRecord(Record):
+    age: _Count
+    level: _Gap
+    measured: _Count
+    best: _Gap | None
+    stale: _Count
+    settled: bool
+    rollbacks: _Count
 
 
 class ExpertRecord(Record):
@@ -57,9 +68,10 @@ class ExpertRecord(Record):
     routed: _Id  # images behind its centroid
     images: _Count
     steps: _Count
-    first_gap: Annotated[float, Field(ge=0)] | None
-    gap: Annotated[float, Field(ge=0)] | None
+    first_gap: _Gap | None
+    gap: _Gap | None
     pinned: bool
+    course: CourseRecord
     merged: Annotated[list[_Id], Field(max_length=MERGES_KEPT)]
 
 

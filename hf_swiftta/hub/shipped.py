@@ -7,12 +7,13 @@ from typing import Any
 
 from ..backbones.base import Backbone
 from ..engine import Calibration, Engine
+from ..processors import size_in
 from . import folder, manifest
 from .fingerprint import Fingerprint
 from .format import decode
 
 SOURCES = Path(__file__).parent.parent / "sources"
-_SHAPES_THE_PIXELS = ("size", "do_normalize", "image_mean", "image_std")
+_SHAPES_THE_PIXELS = ("do_normalize", "image_mean", "image_std")
 
 
 def calibration_for(
@@ -22,9 +23,13 @@ def calibration_for(
     for path in sorted(SOURCES.glob(f"*/{manifest.NAME}")):
         listed = manifest.read(path)
         expected = listed.image_processor or {}
-        same_pixels = processor is None or all(processor.get(key) == expected.get(key) for key in _SHAPES_THE_PIXELS)
+        same_pixels = processor is None or _pixels(processor) == _pixels(expected)
         if listed.base.fingerprint == fingerprint.signs and same_pixels:
             package = folder.read(path.parent)
             if package.fingerprint().matches(fingerprint):
                 return decode(package, Engine(backbone, listed.settings)).calibration
     return None
+
+
+def _pixels(processor: dict[str, Any]) -> list[Any]:
+    return [size_in(processor), *map(processor.get, _SHAPES_THE_PIXELS)]

@@ -1,9 +1,7 @@
-"""The recipes, end to end, on tiny models and files in the published layouts."""
+"""The ACDC recipe, end to end, on a tiny model and files in the published layout."""
 
 import json
-import runpy
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -13,18 +11,12 @@ import pytest
 import transformers
 from hub_stand_in import Hub, client_environment
 from PIL import Image
-from tiny import ROOT, clean, environment, noisy, pattern, picture_folder, pictures, python, saved_base
+from tiny import ROOT, clean, environment, noisy, pattern, picture_folder, recipe, saved_base, two_processes
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark import acdc, imagenet
+from hf_swiftta.benchmark import acdc
 
 SIZE = (48, 64)
-
-
-def recipe(name, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
 
 
 def results(folder):
@@ -107,20 +99,13 @@ def test_a_baseline_resumes_exactly(roads, name, tmp_path):
     steady.save(tmp_path)
     resumed.load(tmp_path)
     for seed in range(3):
-        assert steady(noisy(1, seed, SIZE)).logits.equal(resumed(noisy(1, seed, SIZE)).logits)
+        assert steady(noisy(1, seed, SIZE)).equal(resumed(noisy(1, seed, SIZE)))
 
 
 def test_two_processes_give_the_results_of_one_and_push_one_bank(roads, reference, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     hub = Hub()
-    python(
-        *("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port),
-        *(ROOT / "recipes" / "acdc.py", *flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads"),
-        ACCELERATE_USE_CPU="true",
-        **client_environment(hub, tmp_path),
-    )
+    arguments = (*flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads")
+    two_processes("acdc.py", *arguments, **client_environment(hub, tmp_path))
     hub.shutdown()
     assert json.loads((tmp_path / "out" / "results.json").read_text())["hardware"]["processes"] == 2
     assert results(tmp_path / "out") == results(reference)
@@ -171,45 +156,3 @@ def test_the_token_is_checked_before_the_run(roads, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="there is no token"):
         recipe("acdc.py", *flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads")
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize("layout", ["tree", "clean"])
-def test_imagenet_c(tmp_path, layout):
-    for index, wnid in enumerate(["n01440764", "n03888257"]):
-        picture_folder(tmp_path / "clean" / wnid, clean(50, index), "{}.JPEG")
-        for domain, name in enumerate(["noise/gaussian_noise", "digital/contrast"]):
-            picture_folder(tmp_path / "tree" / name / "3" / wnid, pattern(20, index, domain), "{}.png")
-    assert {label for _, label in imagenet.class_folders(tmp_path / "clean")} == {0, 701}
-    common = [
-        *("imagenet_c.py", "--data" if layout == "tree" else "--clean", tmp_path / layout, "--severity", 3),
-        *("--model", saved_base(tmp_path / "model", labels=1000), "--corruptions", "gaussian_noise", "contrast"),
-    ]
-    with pytest.raises(SystemExit, match="--source"):
-        recipe(*common)
-    recipe(
-        *common,
-        "--source",
-        tmp_path / "clean",
-        "--samples",
-        40,
-        "--classes",
-        "correlated",
-        "--output",
-        tmp_path / "out",
-    )
-    rows = json.loads((tmp_path / "out" / "results.json").read_text())["methods"]
-    assert list(rows["source"]["errors"]) == ["gaussian_noise", "contrast"] and rows["source"]["experts_used"] == 0
-    assert rows["swiftta"]["experts_used"] or layout == "clean"
-    assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").is_calibrated
-
-
-def test_the_demo_on_a_users_folder(tmp_path, monkeypatch, capsys):
-    from hf_swiftta.benchmark import demo
-
-    model = SwiTTAWrapper.from_pretrained(saved_base(tmp_path / "model"))
-    model.calibrate(pictures(clean(100)))
-    model.save_pretrained(tmp_path / "model")
-    monkeypatch.setattr(demo, "SPELLS", (("clean", 8), ("gaussian_noise", 16)))
-    demo.run(picture_folder(tmp_path / "photos", clean(3)), tmp_path / "out", str(tmp_path / "model"))
-    assert "agreement" in capsys.readouterr().out and (tmp_path / "out" / "demo.png").is_file()
-    assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").is_calibrated

@@ -1,0 +1,165 @@
+"""The studies of `recipes/studies.py`. Each returns a Markdown report. Corruptions have severity 5."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import cfa
+from ..config import SwiTTAConfig, resolve
+from ..hub.card import table
+from ..images import batched
+from ..processors import preprocess
+from ..router import ROUTERS, Domains
+from ..wrapper import SwiTTAWrapper
+from .corpus import Photos
+from .corruptions import CLEAN, STANDARD
+from .metrics import purity
+from .photo_stream import NOISE, UNLABELLED, Stream, pure_noise
+
+ROUTED_PHOTOS = 100  # a domain
+RECURRING = ("gaussian_noise", "snow", "contrast")
+VISIT, CLEAN_SPELL, ONE_CLASS, FAULT, STRETCH = 380, 300, 500, 240, 500
+DRIFT_STEP, OLD_AGE = 160, 1_000_000
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: SwiTTAWrapper
+    photos: Photos
+    runs: Photos  # many photos a class
+    cache: Path
+    seed: int
+
+    def under(self, corruption: str, photos: Photos | None = None) -> Photos:
+        return (photos or self.photos).corrupted(corruption, 5, self.cache)
+
+    def batches(self, images: Iterable[Image.Image]) -> Iterator[Tensor]:
+        pixels = (preprocess(self.model.image_processor, image) for image in tqdm(images, unit="image", leave=False))
+        return (batch.to(self.model.device) for batch in batched(pixels, 16))
+
+    def classes(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> np.ndarray:
+        return torch.cat([(model or self.model)(x).logits.argmax(1).cpu() for x in self.batches(images)]).numpy()
+
+    def unadapted(self, images: Iterable[Image.Image]) -> np.ndarray:
+        with self.model.disabled():
+            return self.classes(images)
+
+    def deck(self, count: int) -> np.ndarray:
+        return np.resize(np.random.default_rng(self.seed).permutation(len(self.photos.labels)), count)
+
+
+def router(bench: Bench) -> str:
+    backbone, space = bench.model._engine.backbone, bench.model._keeper.state.calibrated().space
+    names = (*STANDARD, CLEAN)
+    stream = Stream({name: bench.under(name) for name in names}, "i1-11", ROUTED_PHOTOS * len(names), bench.seed)
+    with torch.no_grad():
+        descriptors = torch.cat([backbone.describe(backbone.stem(x)).cpu() for x in bench.batches(stream.images())])
+    domains, rng, lines = stream.order().domains, np.random.default_rng(bench.seed), []
+    orders = {"continual": np.arange(len(domains)), **{f"mixed {n}": rng.permutation(len(domains)) for n in (1, 2, 3)}}
+    for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
+        settings = resolve(config, backbone.presets)
+        for name, order in orders.items():
+            with torch.autocast("cpu", enabled=False):
+                routing = ROUTERS[settings.router](space, settings).route(
+                    Domains.empty(backbone.descriptor_width), descriptors[order], [False] * len(order), learn=True
+                )
+            untouched = (np.array(routing.ids)[domains[order] == CLEAN] == 0).mean()
+            counts = (len(routing.domains.ids) - 1, len(routing.spawns))
+            pure = purity(routing.ids, domains[order])
+            lines.append([config.preset, name, f"{pure:.2f}", *counts, f"{untouched:.0%}"])
+    return table(["Preset", "Order", "Purity", "Experts", "Ever founded", "Clean left unadapted"], lines)
+
+
+def rare(bench: Bench) -> str:
+    """Each class in turn fills 98% of a stream of clean photos; every 50th frame is of another class."""
+    labels = torch.from_numpy(bench.photos.labels)
+    outputs = [bench.model(x) for x in bench.batches(map(bench.photos.image, range(len(labels))))]
+    logits = torch.cat([out.frame_logits for out in outputs]).float().cpu()
+    right, sure = logits.argmax(1) == labels, logits.softmax(1).amax(1) > 0.9
+    rng, streams = np.random.default_rng(bench.seed), []
+    for label in labels.unique():
+        order = rng.choice(np.flatnonzero(labels == label), 2500)
+        order[49::50] = rng.choice(np.flatnonzero(labels != label), 50)
+        streams.append(torch.from_numpy(order))
+    events, lines = torch.cat([order[49::50] for order in streams]), []
+    for kind, protect in (("filter", 0.9), ("filter", 0.5), ("filter", 1.0), ("window", 1.0)):
+        aggregate = cfa.aggregator(replace(bench.model._engine.settings, cfa=kind, cfa_protect=protect))
+        assert aggregate is not None
+        with torch.autocast("cpu", enabled=False):
+            smoothed = [aggregate.preview({}, ["a"] * len(order))(logits[order]) for order in streams]
+        kept = torch.cat([rows[49::50] for rows in smoothed]).argmax(1) == labels[events]
+        groups = (right[events] & sure[events], right[events] & ~sure[events])
+        lines.append([kind, protect, *(f"{int(kept[group].sum())} of {int(group.sum())}" for group in groups)])
+    adapted = torch.cat([out.expert_ids for out in outputs]).bool().float().mean()
+    note = f"Photos that an expert served, in one pass sorted by class: {adapted:.1%}"
+    header = ["CFA", "cfa_protect", "Still right: score over 0.9", "Still right: lower score"]
+    return f"{table(header, lines)}\n\n{note}"
+
+
+def soak(bench: Bench) -> str:
+    """Every visit to a domain shows the same photos in a new order, so that visits can be compared."""
+    rng, (first, second, _) = np.random.default_rng(bench.seed), RECURRING
+    size = bench.photos.image(0).size
+    noise = Photos(np.full(FAULT, UNLABELLED), lambda index: pure_noise(size, np.random.default_rng(index)), NOISE)
+    members = np.flatnonzero(bench.runs.labels == rng.choice(bench.runs.labels))
+    visits = [(name, bench.under(name), bench.deck(VISIT)) for name in RECURRING]
+    clean = (CLEAN, bench.photos, bench.deck(CLEAN_SPELL))
+    one_class = (f"one class, {second}", bench.under(second, bench.runs), np.resize(members, ONE_CLASS))
+    frozen = (f"frozen camera, {first}", bench.under(first), bench.deck(1).repeat(FAULT))
+    spells = [clean, *visits, one_class, *visits, frozen, (NOISE, noise, np.arange(FAULT)), clean, *visits]
+
+    known: dict[tuple[str, int], int] = {}
+    lines, excess = [], []
+    for name, photos, deck in spells:
+        order = rng.permutation(deck).tolist()
+        said, labels = bench.classes(map(photos.image, order)), photos.labels[order]
+        errors = ["-", "-"]
+        if name != NOISE:
+            if new := [index for index in set(order) if (name, index) not in known]:
+                known |= zip(((name, i) for i in new), bench.unadapted(map(photos.image, new)), strict=True)
+            before, after = 100.0 * ([known[name, index] for index in order] != labels), 100.0 * (said != labels)
+            excess.append(after - before)
+            errors = [f"{before.mean():.1f}", f"{after.mean():.1f}"]
+        experts = bench.model.experts
+        counts = (len(experts), sum(e.settled for e in experts), sum(e.rollbacks for e in experts))
+        lines.append([name, len(order), *errors, *counts])
+    worst = np.convolve(np.concatenate(excess), np.ones(STRETCH) / STRETCH, "valid").max()
+    header = ["Spell", "Frames", "Unadapted error (%)", "Adapted", "Experts", "Settled", "Rollbacks"]
+    return f"{table(header, lines)}\n\nThe worst stretch of {STRETCH} labelled frames, less unadapted: {worst:+.1f}"
+
+
+def drift(bench: Bench) -> str:
+    """One expert learns defocus_blur and is aged. Then the blur fades into low contrast, and stays there.
+
+    The router is off, or it would found a new expert.
+    """
+    base, start, end = bench.model, bench.under("defocus_blur"), bench.under("contrast")
+    model = SwiTTAWrapper(base.model, SwiTTAConfig(router="single", cfa="off"), image_processor=base.image_processor)
+    model._keeper.commit(lambda state: replace(state, calibration=base._keeper.state.calibration))
+    young, fading, last = np.split(bench.deck(5 * DRIFT_STEP), [DRIFT_STEP, 4 * DRIFT_STEP])
+    bench.classes(map(start.image, young), model)
+    ((expert_id, expert),) = model._keeper.state.bank.experts.items()
+    course = replace(expert.course, age=OLD_AGE, stale=OLD_AGE, level=expert.gap or 0, best=expert.gap, settled=True)
+    model._change_bank(lambda bank: bank.with_expert(expert_id, replace(expert, images=OLD_AGE, course=course)))
+    aged = copy.deepcopy(model)
+    aged.mode = "frozen"
+
+    frames = (Image.blend(start.image(i), end.image(i), step / len(fading)) for step, i in enumerate(fading))
+    bench.classes(frames, model)
+    answers = {
+        "unadapted": bench.unadapted(map(end.image, last)),
+        "the aged expert, frozen": bench.classes(map(end.image, last), aged),
+        "the aged expert, left on": bench.classes(map(end.image, last), model),
+    }
+    rows = [[name, f"{100 * (said != end.labels[last]).mean():.1f}"] for name, said in answers.items()]
+    steps = f"Steps since it was aged: {model.experts[0].steps - expert.steps}"
+    return f"{table(['', f'Error (%) on {len(last)} photos after the drift'], rows)}\n\n{steps}"

@@ -1,0 +1,75 @@
+"""torch.compile, checkpointing and CUDA."""
+
+import copy
+
+import pytest
+import torch
+from tiny import KINDS, calibrated, mixed, snapshot, trained
+
+from hf_swiftta import SwiTTAWrapper
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+def test_frozen_serving_compiles_once_whatever_the_routes(kind, device):
+    model, graphs, counts = trained(kind).to(device), [], set()
+    model.mode = "frozen"
+    twin = copy.deepcopy(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph.forward)
+    for seed in range(4):
+        x = mixed(6, seed).roll(seed, 0)
+        out, expected = compiled(x), twin(x)
+        assert torch.equal(out.expert_ids, expected.expert_ids) and out.expert_ids.any()
+        torch.testing.assert_close(out.logits, expected.logits, atol=1e-4, rtol=1e-4)
+        counts.add(len(graphs))
+    assert len(counts) == 1 and len(graphs) <= 3 and max(graphs) > 30
+
+
+def test_a_compiled_wrapper_still_learns():
+    model, twin = calibrated(), calibrated()
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager")
+    for seed in range(3):
+        assert torch.equal(compiled(mixed(18, seed)).logits, twin(mixed(18, seed)).logits)
+    assert snapshot(model) == snapshot(twin)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "preset"), [("vit", "default"), ("vit", "paper"), ("segformer", "default")])
+def test_checkpointing_learns_the_same_and_keeps_less(kind, preset, device):
+    kept, logits = [], []
+    for checkpointing in (False, True):
+        model, sizes = trained(kind, preset, checkpointing=checkpointing).to(device), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
+            model(mixed(18, 8))
+        kept.append(sum(sizes)), logits.append(model(mixed(18, 9)).frame_logits)
+    torch.testing.assert_close(*logits, atol=1e-2, rtol=1e-2)
+    assert kept[1] < 0.6 * kept[0]
+
+
+@needs_cuda
+@pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_cuda_agrees_with_the_cpu_and_its_bank_moves_back(kind, preset, tmp_path):
+    on_cpu = trained(kind, preset)
+    on_gpu = copy.deepcopy(on_cpu).cuda()
+    for seed in (8, 9):
+        out = on_gpu(mixed(18, seed))
+        assert out.logits.is_cuda
+        torch.testing.assert_close(out.frame_logits.cpu(), on_cpu(mixed(18, seed)).frame_logits, atol=0.05, rtol=0.05)
+    on_gpu.save_pretrained(tmp_path)
+    assert SwiTTAWrapper.from_pretrained(tmp_path, base_model=on_cpu.model).experts == on_gpu.experts
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+def test_cuda_learns_under_autocast(kind, dtype):
+    model = calibrated(kind).cuda()
+    with torch.autocast("cuda", dtype):
+        assert all(model(mixed(18, seed)).logits.isfinite().all() for seed in range(4))
+    assert any(expert.steps for expert in model.experts)
