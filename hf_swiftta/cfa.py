@@ -19,8 +19,9 @@ Contexts = Mapping[str, Tensor]
 
 STAY = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98)
 FORGETTING = 0.99
-TRUST = 2
-DOUBT = 3.0
+# A model that is lost gives the same weak guess for every frame, which looks like a run. So a frame's
+# evidence counts by its top score to the power TRUST, and independence starts DOUBT nats ahead.
+TRUST, DOUBT = 2, 3.0
 
 
 class Aggregator(ABC):

@@ -1,4 +1,4 @@
-"""The losses: feature alignment (Eq. 6 and 7) and entropy."""
+"""The losses: feature alignment (Eq. 6 and 7), entropy, and disagreement with CFA."""
 
 from __future__ import annotations
 
@@ -94,6 +94,11 @@ def entropy(logits: Tensor) -> Tensor:
     """(images, classes, ...) to (images, ...)."""
     log_probabilities = logits.float().log_softmax(1)
     return -(log_probabilities.exp() * log_probabilities).sum(1)
+
+
+def disagreement(logits: Tensor, beliefs: Tensor) -> Tensor:
+    """Cross-entropy to fixed beliefs: two of (images, classes) to (images,). Where they agree it has no gradient."""
+    return torch.nn.functional.cross_entropy(logits.float(), beliefs.detach().float().softmax(1), reduction="none")
 
 
 def class_direction(logits: Tensor, prototypes: Tensor) -> Tensor:

@@ -33,11 +33,12 @@ def test_window_is_equations_8_to_12():
 
 def test_filter_is_the_posterior_over_all_class_sequences(monkeypatch):
     monkeypatch.setattr(cfa, "FORGETTING", 1.0)
+    monkeypatch.setattr(cfa, "TRUST", 0)
     logits = 1.5 * torch.randn(5, 3)
     likelihood, expected = logits.softmax(1).numpy(), np.zeros(3)
     for stay, path in itertools.product(cfa.STAY, itertools.product(range(3), repeat=5)):
         prior = np.prod([stay * (a == b) + (1 - stay) / 3 for a, b in itertools.pairwise(path)])
-        expected[path[-1]] += prior * likelihood[range(5), path].prod()
+        expected[path[-1]] += np.exp(cfa.DOUBT * (stay == 0)) * prior * likelihood[range(5), path].prod()
     assert smooth(logits, cfa_protect=1.0)[0][-1].exp().numpy() == pytest.approx(expected / expected.sum(), rel=1e-4)
 
 
@@ -62,6 +63,19 @@ def test_filter_helps_in_runs_and_does_no_harm_without():
     assert filtered < 0.35 * alone
     alone, filtered = errors(torch.randint(50, (1000,)))
     assert filtered <= alone + 0.005
+
+
+def test_a_lost_models_favourite_guess_is_not_taken_for_a_run(monkeypatch):
+    labels = torch.randint(1, 1000, (600,))
+    logits = 4.5 * torch.nn.functional.one_hot(labels, 1000) * (torch.rand(600, 1) < 0.3) + 0.3 * torch.randn(600, 1000)
+    logits[:, 0] = 3.5
+
+    def right(values):
+        return int((values.argmax(1) == labels).sum())
+
+    assert right(smooth(logits)[0]) >= 0.95 * right(logits)
+    monkeypatch.setattr(cfa, "TRUST", 0)
+    assert right(smooth(logits)[0]) < 0.5 * right(logits)
 
 
 @pytest.mark.parametrize("kind", ["filter", "window"])

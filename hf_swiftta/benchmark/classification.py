@@ -33,7 +33,7 @@ def run(
     batch_size: int,
     progress: tqdm,
 ) -> tuple[Trace, dict[str, Trace]]:
-    """The traces of a method and of its refiners: each image's class, after and before CFA, its route, and the cost."""
+    """The traces of a method and of its refiners: each image's class and route, and the cost."""
     rows: list[Tensor] = []
     refined: dict[str, list[Tensor]] = defaultdict(list)
     seconds, extra = 0.0, dict.fromkeys(refiners, 0.0)
@@ -42,7 +42,7 @@ def run(
         for pixels in batched(map(convert, stream.images()), batch_size):
             start = time.perf_counter()
             out = as_output(method(pixels))
-            answers = (out.logits.argmax(1), out.frame_logits.argmax(1), out.expert_ids)
+            answers = (out.logits.argmax(1), out.expert_ids)
             rows.append(torch.stack([answer.cpu() for answer in answers]))
             seconds += time.perf_counter() - start
             for name, refine in refiners.items():
@@ -52,16 +52,16 @@ def run(
                 extra[name] += time.perf_counter() - start
             progress.update(len(pixels))
 
-    def trace(predicted: Tensor, alone: Tensor, routes: Tensor, seconds: float) -> Trace:
+    def trace(predicted: Tensor, routes: Tensor, seconds: float) -> Trace:
         costs = {"seconds": torch.tensor(seconds), "peak_bytes": torch.tensor(peak[0])}
-        return {"predicted": predicted.clone(), "alone": alone.clone(), "routes": routes.clone(), **costs}
+        return {"predicted": predicted.clone(), "routes": routes.clone(), **costs}
 
-    predicted, alone, routes = torch.cat(rows, dim=1)
-    own = trace(predicted, alone, routes, seconds)
+    predicted, routes = torch.cat(rows, dim=1)
+    own = trace(predicted, routes, seconds)
     if descriptors:
         own |= {"descriptors": torch.stack(descriptors), "described": torch.arange(0, len(routes), stride)}
     results = {name: torch.cat(parts) for name, parts in refined.items()}
-    return own, {name: trace(result, result, routes, seconds + extra[name]) for name, result in results.items()}
+    return own, {name: trace(result, routes, seconds + extra[name]) for name, result in results.items()}
 
 
 @contextmanager

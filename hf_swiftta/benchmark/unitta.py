@@ -6,7 +6,7 @@ import argparse
 import itertools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--noise-share", type=share, default=0.0, help="of the stream, replaced by pure noise and not scored")
     add("--clean-after", type=positive, default=0, metavar="N", help="then score N clean photos, apart from the rest")
     add("--output", type=Path, help="a folder for the report, plots, results.json, finished jobs and the bank")
-    names = [*(name for name in methods.BASELINES if name != "cotta"), *methods.REFINERS, methods.ROUTER, *methods.OURS]
+    names = [*(name for name in methods.BASELINES if name != "cotta"), *methods.REFINERS, *methods.OURS]
     launch.add_common_flags(parser, names, own_methods=True)
 
 
@@ -126,12 +126,8 @@ class Benchmark:
     def _variants(self, base: SwiTTAWrapper) -> list[tuple[str, str, dict[str, Any]]]:
         """A list in `--set` makes one variant a value."""
         chosen, variants = launch.method_fields(self.args), []
-        if chosen.pop(methods.ROUTER, None):
-            raise ValueError("router has no settings of its own: it is swiftta before CFA. Set swiftta's.")
-        if methods.ROUTER in self.args.methods:
-            chosen.setdefault("swiftta", {})
         for method, own in chosen.items():
-            if self.args.window and method in ("cfa", *methods.OURS):
+            if self.args.window and method in ("cfa", "swiftta", "swiftta-paper"):
                 own = {"cfa": "window", "cfa_window": self.args.window, **own}
             lists = {field: value if isinstance(value, list) else [value] for field, value in own.items()}
             if not all(lists.values()):
@@ -210,11 +206,7 @@ class Benchmark:
         for stream, jobs in itertools.groupby(self.jobs, key=lambda job: job.stream):
             order = stream.order()
             for job in jobs:
-                outcome = Outcome(job.title, stream.setting, stream.seed, order, traces[job.name], job.settings)
-                if job.method == "swiftta" and methods.ROUTER in args.methods:
-                    title, alone = job.title.replace("swiftta", methods.ROUTER, 1), outcome.trace["alone"]
-                    outcomes.append(replace(outcome, method=title, trace=outcome.trace | {"predicted": alone}))
-                outcomes.append(outcome)
+                outcomes.append(Outcome(job.title, stream.setting, stream.seed, order, traces[job.name], job.settings))
         space = None
         if self.base is not None:
             if self.subject.clean:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..config import Settings
 from ..hooks import Arguments, Taps
-from ..objective import QUIET_RANK, Target, class_direction, entropy, fit_class_term, shifted, track
+from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted, track
 from .course import Course
 from .layer_norm import LayerNormDeltas
 from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
@@ -21,7 +21,7 @@ from .prompts import Prompts
 if TYPE_CHECKING:
     from ..backbones.base import TransformerBackbone
 
-EXTRA = lambda l, b: 0
+FEEDBACK_WEIGHT = 0.1  # of the cross-entropy to what CFA believes
 LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
 _RANKS = {"target": 0, "class_free": QUIET_RANK}
 
@@ -194,7 +194,8 @@ class GradientLearner(Learner):
             loss = settings.alignment_weight * (moments * slopes.to(moments.device)).sum()
             if settings.entropy_weight:
                 loss = loss + settings.entropy_weight * entropy(logits).sum()
-            loss = loss + EXTRA(logits, beliefs)
+            if settings.cfa_feedback and settings.cfa != "off":
+                loss = loss + FEEDBACK_WEIGHT * disagreement(logits, beliefs).sum()
             scaled = torch.autograd.grad(LOSS_SCALE * loss, list(deltas.values()))
             gradients = {name: gradient.cpu() / LOSS_SCALE for name, gradient in zip(deltas, scaled, strict=True)}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import runpy
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,13 @@ BASELINES: dict[str, type[Method]] = {
     "roid": ROID,
     "cotta": CoTTA,
 }
-OURS: dict[str, Callable[..., SwiTTAConfig]] = {"swiftta": SwiTTAConfig, "swiftta-paper": SwiTTAConfig.paper}
+OURS: dict[str, Callable[..., SwiTTAConfig]] = {
+    "router": partial(SwiTTAConfig, cfa="off"),  # the ablation with no CFA
+    "swiftta": SwiTTAConfig,
+    "swiftta-paper": SwiTTAConfig.paper,
+}
 #: These only rework the unadapted model's logits and features, so they share its pass.
 REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone}
-#: The ablation with no CFA. It is `swiftta`'s own answer before CFA, so it shares that pass.
-ROUTER = "router"
 
 #: By the kind of backbone, where a method's best setting is not its paper's. `docs/benchmark.md` has the search.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {

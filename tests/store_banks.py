@@ -1,0 +1,37 @@
+"""Store one small bank an architecture, with what it answers next: `python tests/store_banks.py`.
+
+Run it once for a new format version. The banks of a released version are never made again.
+"""
+
+import contextlib
+
+import safetensors.torch
+from tiny import ROOT, clean, mixed, saved_base
+
+from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.hub.manifest import FORMAT_VERSION
+
+
+def store(kind):
+    folder = ROOT / "tests" / "stored" / f"v{FORMAT_VERSION}" / kind
+    folder.mkdir(parents=True)
+    with contextlib.chdir(folder):
+        fields = {"prompts": 2, "images_per_step": 8} if kind == "vit" else {}
+        model = SwiTTAWrapper.from_pretrained(saved_base("base", kind), **fields)
+        model.calibrate(clean(100))
+        for seed in range(4):
+            model(mixed(18, seed), stream="a")
+        model.name_expert(model.experts[0].id, "first")
+        model._origin = model._origin.model_copy(update={"path": None})
+        model.save_pretrained("bank")
+        expected = {}
+        for step in range(2):
+            pixels = expected[f"pixels.{step}"] = mixed(3 if kind == "segformer" else 12, 10 + step).half()
+            out = model(pixels.float(), stream="a")
+            expected |= {f"expert_ids.{step}": out.expert_ids, f"logits.{step}": out.logits.contiguous()}
+        safetensors.torch.save_file(expected, "expected.safetensors")
+
+
+if __name__ == "__main__":
+    for kind in ("vit", "segformer", "resnet"):
+        store(kind)
