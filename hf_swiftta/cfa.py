@@ -20,8 +20,8 @@ Contexts = Mapping[str, Tensor]
 STAY = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98)
 FORGETTING = 0.99
 # A model that is lost gives the same weak guess for every frame, which looks like a run. So a frame's
-# evidence counts by its top score to the power TRUST, and independence starts DOUBT nats ahead.
-TRUST, DOUBT = 2, 3.0
+# evidence counts by its top score to the power TRUST, and independence has a lead of DOUBT sure frames.
+TRUST, DOUBT = 2, 2
 
 
 class Aggregator(ABC):
@@ -97,7 +97,7 @@ class Filter(Aggregator):
         belief = joint - likelihood
         evidence = FORGETTING * context[:, -1:] + (TRUST * frame.max()).exp() * likelihood
         evidence = evidence - evidence.max()
-        weights = (evidence + DOUBT * (stay == 0)).log_softmax(0)
+        weights = (evidence + DOUBT * math.log(classes) * (stay == 0)).log_softmax(0)
         return (belief + weights).logsumexp(0), torch.cat([belief.exp(), evidence], dim=1)
 
     def accepts(self, context: Tensor, classes: int) -> bool:

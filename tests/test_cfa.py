@@ -38,7 +38,7 @@ def test_filter_is_the_posterior_over_all_class_sequences(monkeypatch):
     likelihood, expected = logits.softmax(1).numpy(), np.zeros(3)
     for stay, path in itertools.product(cfa.STAY, itertools.product(range(3), repeat=5)):
         prior = np.prod([stay * (a == b) + (1 - stay) / 3 for a, b in itertools.pairwise(path)])
-        expected[path[-1]] += np.exp(cfa.DOUBT * (stay == 0)) * prior * likelihood[range(5), path].prod()
+        expected[path[-1]] += 3 ** (cfa.DOUBT * (stay == 0)) * prior * likelihood[range(5), path].prod()
     assert smooth(logits, cfa_protect=1.0)[0][-1].exp().numpy() == pytest.approx(expected / expected.sum(), rel=1e-4)
 
 

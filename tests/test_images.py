@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from tiny import calibrated, clean, picture_folder, pictures, processor
 
-from hf_swiftta import images
+from hf_swiftta import images, processors
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = np.repeat(RGB[..., :1], 3, axis=2)
@@ -60,7 +60,7 @@ def test_listing(tmp_path):
 
 @pytest.mark.parametrize("height", [1, 3])
 def test_a_thin_image_keeps_its_colours(height):
-    pixels = images.preprocess(processor(), Image.new("RGB", (20, height), (255, 0, 255)))
+    pixels = processors.preprocess(processor(), Image.new("RGB", (20, height), (255, 0, 255)))
     assert pixels.mean((1, 2)).tolist() == [1, -1, 1]
 
 

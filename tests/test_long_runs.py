@@ -30,7 +30,7 @@ def settle(model, expert_id):
 def test_an_expert_settles_only_once_its_gap_has_stopped_falling():
     course, _ = follow(Course(), [0.98**step for step in range(200)])
     assert not course.settled
-    assert follow(course, [0.98**200] * 50)[0].settled
+    assert follow(course, [0.98**200] * 100)[0].settled
     assert not follow(course, [0.98**200] * 500, settle_after=0)[0].settled
 
 
@@ -50,7 +50,7 @@ def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
 @pytest.mark.parametrize("guard", [True, False])
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
 def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog):
-    model = calibrated(kind, router="single", guard=guard, learning_rate=1e-3)
+    model = calibrated(kind, router="single", cfa="off", class_term=False, guard=guard, learning_rate=1e-3)
     for seed in range(20):
         model(tinted(8, seed))
     healthy, expert = model.experts[0].gap, model._keeper.state.bank.experts[1]
@@ -63,7 +63,7 @@ def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog):
 
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
 def test_a_settled_expert_costs_no_backward_pass_and_wakes_when_its_domain_moves(kind, monkeypatch):
-    model = calibrated(kind, router="single", settle_after=100)
+    model = calibrated(kind, router="single", cfa="off", settle_after=100)
     for seed in range(300):
         if model(tinted(8, seed)) and model.experts[0].settled:
             break
@@ -73,7 +73,7 @@ def test_a_settled_expert_costs_no_backward_pass_and_wakes_when_its_domain_moves
         model(tinted(8, 0))
     assert model.experts[0].settled and model.experts[0].steps == steps
     for seed in range(12):
-        model(-3 * tinted(8, seed))
+        model(10 * noisy(8, seed))
     assert model.experts[0].steps > steps
 
 

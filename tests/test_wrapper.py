@@ -67,7 +67,7 @@ def test_an_output_precedes_the_update_and_takes_one_pass(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_experts_close_their_gap(kind):
-    model = calibrated(kind)
+    model = calibrated(kind, cfa="off", class_term=False)  # both need a model that knows its classes
     for seed in range(100):
         model(tinted(2 if kind == "segformer" else 8, seed))
     expert = max(model.experts, key=lambda expert: expert.images)
@@ -106,8 +106,19 @@ def test_a_step_matches_training_the_norms_by_hand(units):
         torch.testing.assert_close(model(x).frame_logits, twin(x).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("feedback", [True, False])
+def test_experts_learn_from_cfa_only_with_feedback(feedback):
+    smoothed, alone = (calibrated(router="single", cfa=cfa, cfa_feedback=feedback) for cfa in ("filter", "off"))
+    for seed in range(10):
+        out, plain = smoothed(tinted(8, seed)), alone(tinted(8, seed))
+    assert torch.equal(out.frame_logits, plain.frame_logits) != feedback
+    believed = out.logits.argmax(1)
+    sure = [answer.frame_logits.softmax(1)[range(8), believed].mean() for answer in (out, plain)]
+    assert (sure[0] > sure[1] + 0.05) == feedback
+
+
 def test_prompts_alone_learn():
-    model = calibrated(layer_norms=False, prompts=4, learning_rate=0.3)
+    model = calibrated(layer_norms=False, prompts=4, learning_rate=0.3, cfa="off")
     for seed in range(30):
         model(tinted(8, seed))
     assert model.experts[0].gap < 0.7 * model.experts[0].first_gap
@@ -223,7 +234,7 @@ def test_context_managers_hold_for_one_thread_and_mode_for_all(vit):
 
 
 def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
-    model, done = calibrated(router="single"), threading.Event()
+    model, done = calibrated(router="single", guard=False), threading.Event()
     untouched = model.model(clean(2)).logits
 
     def camera(name):

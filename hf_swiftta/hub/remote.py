@@ -43,8 +43,9 @@ def explained(action: str, offline: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # The client's transport errors share no base class with its own, and its transport has changed before.
-        if type(error).__module__.partition(".")[0] not in ("huggingface_hub", "httpx", "httpx2"):
+        # The client's transport errors share no base class with its own, and it wraps some in a plain ValueError.
+        packages = {type(raised).__module__.partition(".")[0] for raised in (error, error.__cause__)}
+        if not packages & {"huggingface_hub", "httpx", "httpx2"}:
             raise
         if isinstance(error, errors.HFValidationError):
             raise ValueError(f"Cannot {action}: it is neither a folder nor a Hub id. {error}") from error
