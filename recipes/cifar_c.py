@@ -60,7 +60,7 @@ def main() -> None:
 
     clean = clean_images(args.source) if args.source else []
     name = f"{args.model} (mean {args.mean}, std {args.std})" if ".py:" in args.model else args.model
-    about = " ".join(str(np.sum(image)) for image in clean)
+    about = " ".join(str(np.asarray(image).sum()) for image in clean)
     subject = unitta.Subject(name, load, (lambda: clean) if clean else None, about)
     unitta.Benchmark(args, subject, unitta.streams(args, lambda _: (domains, None))).run()
 

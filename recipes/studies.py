@@ -10,6 +10,7 @@ accelerate launch recipes/studies.py soak CLASS_FOLDERS --clean-runs FOLDERS_WIT
 
 from __future__ import annotations
 
+import argparse
 from pathlib import Path
 
 from hf_swiftta import SwiTTAWrapper
@@ -20,7 +21,7 @@ from hf_swiftta.processors import output_size, resized
 STUDIES = {"router": studies.router, "rare": studies.rare, "soak": studies.soak, "drift": studies.drift}
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = launch.parser(__doc__)
     add = parser.add_argument
     add("study", choices=STUDIES)
@@ -30,7 +31,11 @@ def main() -> None:
     add("--cache", type=Path, default=corpus.CACHE, help="of corrupted images (default: %(default)s)")
     add("--attention", choices=("sdpa", "eager"), help="of a transformer; eager is faster on some CPUs in bf16")
     add("--seed", type=int, default=0)
-    args, state = parser.parse_args(), launch.accelerator()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args, state = parse(), launch.accelerator()
     photos, runs = (corpus.class_folders(root).cropped() for root in (args.photos, args.clean_runs or args.photos))
     model = SwiTTAWrapper.from_pretrained(args.model).to(state.device)
     model.image_processor = resized(model.image_processor, *output_size(model.image_processor) or (SIDE, SIDE))

@@ -50,12 +50,12 @@ def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
 @pytest.mark.parametrize("guard", [True, False])
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
 def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog):
-    model = calibrated(kind, router="single", cfa="off", class_term=False, guard=guard, learning_rate=1e-3)
-    for seed in range(20):
+    model = calibrated(kind, router="single", cfa="off", class_term=False, guard=guard)
+    for seed in range(60):
         model(tinted(8, seed))
     healthy, expert = model.experts[0].gap, model._keeper.state.bank.experts[1]
     change(model, 1, tensors={"layer_norms": 3 * torch.randn_like(expert.tensors["layer_norms"])})
-    for seed in range(20, 32):
+    for seed in range(60, 80):
         model(tinted(8, seed))
     assert model.experts[0].rollbacks == guard == ("Expert 1 was rolled back" in caplog.text)
     assert (model.experts[0].gap < 1.5 * healthy) == guard

@@ -54,7 +54,7 @@ def comparisons(outcomes: Sequence[Outcome]) -> list[Record]:
     names = list(dict.fromkeys(outcome.method for outcome in outcomes))
     reference = next(name for name in _REFERENCES if name in names)
     theirs = {(o.setting, o.seed): o.wrong for o in outcomes if o.method == reference}
-    rows = []
+    rows: list[Record] = []
     for method, setting in dict.fromkeys((o.method, o.setting) for o in outcomes if o.method != reference):
         own = [o for o in outcomes if (o.method, o.setting) == (method, setting)]
         mean, low, high = paired_interval([(o.wrong - theirs[setting, o.seed])[o.scored] for o in own])

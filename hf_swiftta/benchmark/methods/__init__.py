@@ -37,9 +37,9 @@ OURS: dict[str, Callable[..., SwiTTAConfig]] = {
 #: These only rework the unadapted model's logits and features, so they share its pass.
 REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone}
 
-#: By the kind of backbone, where a method's best setting is not its paper's. `docs/benchmark.md` has the search.
+#: By the kind of backbone, where a method's best setting is not its paper's. `docs/results.md` has the search.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {
-    "ViT": {},
+    "ViT": {"sar": {"learning_rate": 4e-3}},
     "SegFormer": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
     "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
 }
