@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import tempfile
@@ -141,5 +142,16 @@ def processor_from(package: Package) -> Any:
 
 
 def _auto_processor(name: str, **arguments: Any) -> Any:
-    # Pillow's backend gives the same numbers whether or not torchvision is installed.
-    return transformers.AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False, **arguments)
+    """With Pillow's backend, which gives the same numbers whether or not torchvision is installed."""
+
+    def relevant(record: logging.LogRecord) -> bool:  # transformers advises torchvision even so
+        return "requires torchvision" not in str(record.msg)
+
+    log = logging.getLogger("transformers.utils.import_utils")
+    log.addFilter(relevant)
+    try:
+        return transformers.AutoImageProcessor.from_pretrained(
+            name, backend="pil", trust_remote_code=False, **arguments
+        )
+    finally:
+        log.removeFilter(relevant)
