@@ -112,7 +112,7 @@ class Settings:
     guard: bool = True
     checkpointing: bool = False
     batch_norm: str = "blend"
-    test_share: float = 0.3
+    test_share: float = 0.2
     class_rate: float = 0.25
     common_share: float = 0.0
     cfa: str = "filter"

@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.experts.balanced import Balanced
-from hf_swiftta.experts.batch_norm import PRIOR_IMAGES
+from hf_swiftta.experts.batch_norm import CLEAN_PRIOR_IMAGES, PRIOR_IMAGES
 
 
 def dense(images, labels, classes, rate, common):
@@ -41,16 +41,26 @@ def test_a_long_run_of_one_class_does_not_outweigh_the_others():
 def test_an_expert_normalises_by_the_mixture_of_earlier_images(preset):
     fields = {"router": "single", "cfa": "off", "class_rate": 0.5, "common_share": 0.0}
     model, twin, x = calibrated("resnet", preset, **fields), base("resnet").eval(), tinted(1)
+    model.calibrate(2 * clean(48))  # unlike the running statistics
     norms, inputs = [module for module in twin.modules() if isinstance(module, nn.BatchNorm2d)], {}
     for norm in norms:
         norm.register_forward_pre_hook(lambda module, arguments: inputs.update({module: arguments[0].detach()}))
+
+    def mixture(first, hidden, share):
+        variance, mean = torch.var_mean(hidden, (0, 2, 3), correction=0)
+        between = share * (1 - share) * (mean - first[0]).square()
+        return first[0].lerp(mean, share), first[1].lerp(variance, share) + between
+
+    twin(2 * clean(48))
+    trust = 0 if preset == "paper" else 48 / (48 + CLEAN_PRIOR_IMAGES)
+    homes = {norm: mixture((norm.running_mean, norm.running_var), inputs[norm], trust) for norm in norms}
     torch.testing.assert_close(model(x).logits, logits_of(twin, x))
     share = 0.5 / 10 if preset == "paper" else model.swiftta_config.test_share / (1 + PRIOR_IMAGES)
-    for norm in norms:
-        variance, mean = torch.var_mean(inputs[norm], (0, 2, 3), correction=0)
-        between = share * (1 - share) * (mean - norm.running_mean).square()
-        norm.running_var = norm.running_var.lerp(variance, share) + between
-        norm.running_mean = norm.running_mean.lerp(mean, share)
+    for norm, home in homes.items():
+        away = mixture(home, inputs[norm], share)
+        mean, variance, home_mean, home_variance = (values[:, None, None] for values in (*away, *home))
+        scale = ((home_variance + norm.eps) / (variance + norm.eps)).sqrt()
+        norm.register_forward_pre_hook(lambda _, hidden, a=scale, b=home_mean - mean * scale: a * hidden[0] + b)
     torch.testing.assert_close(model(noisy(3)).logits, logits_of(twin, noisy(3)), atol=1e-4, rtol=1e-4)
 
 

@@ -16,7 +16,8 @@ from .balanced import EMPTY, Balanced
 from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 
 MOST_BYTES = 2_000_000  # of an expert: decides how many classes have a slot
-PRIOR_IMAGES = 2  # "blend": a new expert starts as if it had seen this many images just like the source
+PRIOR_IMAGES = 8  # "blend": a new expert starts as if it had seen this many images just like the source
+CLEAN_PRIOR_IMAGES = 16  # the calibration's moments are drawn to the running statistics by this many images
 _KEPT = ("total", "weights")  # without the rest, an expert serves the same and can still learn
 _SMALLEST_VARIANCE = 1e-3  # as a share of the source's
 
@@ -63,7 +64,9 @@ class BatchNormLearner(Learner):
     """Moments are those of each norm's standardised input z, less the source's. An expert makes z' of z.
 
     balanced: the equal-weight mixture of all classes, each of which starts at the source. The paper's.
-    blend:    `test_share` of the mixture of the classes seen, and the rest the source's.
+    blend:    `test_share` of the mixture of the classes seen, and the rest the calibration's. That is then
+              mapped to the calibration's moments: after training with strong augmentation even clean images
+              differ from the running statistics, and taking that difference away does harm.
     """
 
     def __init__(self, norms: Mapping[str, nn.BatchNorm2d], classes: int, settings: Settings) -> None:
@@ -72,16 +75,30 @@ class BatchNormLearner(Learner):
         self.features = 2 * sum(self.widths)
         self.slots = max(1, min(classes, (MOST_BYTES - 4 * (classes + self.features)) // (4 * self.features + 16)))
 
-    # The norms' running statistics are the source, so calibration is the router's alone.
+    # Calibration. With none, the running statistics stand for clean images.
 
     def survey(self, taps: Taps) -> Callable[[Tensor], Tensors]:
-        return lambda logits: {}
+        seen: dict[nn.Module, Tensor] = {}
+        for norm in self.norms.values():
+            taps.before[norm].append(partial(_keep, seen, norm))
+        return lambda logits: {"moments": self._moments(_Source(list(self.norms.values())), seen, len(logits))}
 
     def fit(self, measurements: Tensors) -> Tensors:
-        return {}
+        return {"clean": measurements["moments"].sum(0) / (len(measurements["moments"]) + CLEAN_PRIOR_IMAGES)}
 
     def source_shapes(self) -> Shapes:
-        return {}
+        return {"clean": (2, self.features // 2)}
+
+    def _moments(self, own: _Source, seen: Mapping[nn.Module, Tensor], images: int) -> Tensor:
+        """A pass's moments, less the source's: (images, 2, channels)."""
+        # A norm that did not run after the router, such as an auxiliary head's, stays at the source.
+        raw = [
+            seen[norm] if norm in seen else own.mean.new_full((images, 2, width), torch.nan)
+            for norm, width in zip(self.norms.values(), self.widths, strict=True)
+        ]
+        moments = _standardised(torch.cat(raw, dim=2), own.mean, own.variance)
+        moments[:, 1] -= own.square
+        return moments.nan_to_num_(0, 0, 0)
 
     # Experts
 
@@ -103,17 +120,24 @@ class BatchNormLearner(Learner):
     def needs_gradient(self, expert: Expert) -> bool:
         return False
 
-    def _shift(self, expert: Expert) -> Tensor:
-        """The moments that an expert normalises by, less the source's: (2, channels)."""
+    def _ends(self, source: Tensors, expert: Expert) -> tuple[Tensor, Tensor]:
+        """The moments that an expert maps from, and those that it maps to: two of (2, channels)."""
         total, settings = expert.tensors["total"].view(2, -1), self.settings
         if settings.batch_norm == "balanced":
-            return total / self.classes
-        mass = _statistics(expert).mass(settings.common_share) + PRIOR_IMAGES * settings.class_rate
-        return total * (settings.test_share / mass)
+            return total / self.classes, torch.zeros_like(total)
+        clean, mass = source.get("clean", torch.zeros_like(total)), _statistics(expert).mass(settings.common_share)
+        share = settings.test_share / (mass + PRIOR_IMAGES * settings.class_rate)
+        return clean + (total - mass * clean) * share, clean
+
+    def _map(self, source: Tensors, expert: Expert) -> Tensor:
+        """The centre and the spread of z' = (z - centre) / sqrt(spread): (2, channels)."""
+        (mean, variance), (target_mean, target_variance) = map(_normaliser, self._ends(source, expert))
+        spread = variance / target_variance
+        return torch.stack([mean - target_mean * spread.sqrt(), spread])
 
     def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
         own = _Source(list(self.norms.values()))
-        centre, spread = _normaliser(self._shift(expert).to(own.mean.device))
+        centre, spread = self._map(source, expert).to(own.mean.device)
         means = (own.mean + centre * own.variance.sqrt()).split(self.widths)
         variances = (own.variance * spread).split(self.widths)
         return [
@@ -131,8 +155,9 @@ class BatchNormLearner(Learner):
             return lambda *_: {}
         own, pupils, seen = _Source(list(self.norms.values())), pupils_of(ids, teaches), dict[nn.Module, Tensor]()
         present = list(dict.fromkeys(ids))
-        shifts = [self._shift(experts[i]) if i in experts else torch.zeros(2, self.features // 2) for i in present]
-        centre, spread = _normaliser(torch.stack(shifts).to(own.mean.device))
+        identity = torch.tensor([[0.0], [1.0]]).expand(2, self.features // 2)
+        maps = [self._map(source, experts[i]) if i in experts else identity for i in present]
+        centre, spread = torch.stack(maps).to(own.mean.device).unbind(1)
         scale, rows = spread.rsqrt(), [present.index(expert_id) for expert_id in ids]
         on_output = own.bias * (1 - scale) - own.weight * centre * scale
         on_input = own.mean * (1 - scale) - own.variance.sqrt() * centre * scale
@@ -146,25 +171,17 @@ class BatchNormLearner(Learner):
                 taps.before[norm].append(partial(_move_input, factor, before))
         if not pupils:
             return lambda *_: {}
-        return lambda _, beliefs: self._learn(own, experts, pupils, seen, beliefs)
+        return lambda _, beliefs: self._learn(source, experts, pupils, self._moments(own, seen, len(ids)), beliefs)
 
     def _learn(
         self,
-        own: _Source,
+        source: Tensors,
         experts: Mapping[int, Expert],
         pupils: Mapping[int, list[int]],
-        seen: Mapping[nn.Module, Tensor],
+        moments: Tensor,
         logits: Tensor,
     ) -> dict[int, Expert]:
-        # A norm that did not run after the router, such as an auxiliary head's, stays at the source.
-        raw = [
-            seen[norm] if norm in seen else own.mean.new_full((len(logits), 2, width), torch.nan)
-            for norm, width in zip(self.norms.values(), self.widths, strict=True)
-        ]
-        moments = _standardised(torch.cat(raw, dim=2), own.mean, own.variance)
-        moments[:, 1] -= own.square
-        moments, labels = moments.nan_to_num_(0, 0, 0).flatten(1).cpu(), logits.argmax(1).tolist()
-
+        moments, labels = moments.flatten(1).cpu(), logits.argmax(1).tolist()
         settings, learnt = self.settings, {}
         momentum = settings.statistics_momentum if settings.batch_norm == "blend" else 1.0
         for expert_id, rows in pupils.items():
@@ -173,17 +190,17 @@ class BatchNormLearner(Learner):
                 moments[rows], [labels[row] for row in rows], settings.class_rate, settings.common_share, momentum
             )
             if statistics.total.sum().isfinite():
-                learnt[expert_id] = self._counted(_holding(expert, statistics), len(rows))
+                learnt[expert_id] = self._counted(source, _holding(expert, statistics), len(rows))
         return learnt
 
-    def _counted(self, expert: Expert, more: int) -> Expert:
+    def _counted(self, source: Tensors, expert: Expert, more: int) -> Expert:
         """Statistics move with every image. A step is only the moment at which the gap is noted."""
         every, images = self.settings.images_per_step, expert.images + more
         if images // every == expert.images // every:
             return replace(expert, images=images)
         measured = expert.tensors["total"].view(2, -1) / max(_statistics(expert).mass(self.settings.common_share), 1e-8)
-        shift = self._shift(expert)
-        first = _gap(measured, torch.zeros_like(shift)) if expert.first_gap is None else expert.first_gap
+        shift, clean = self._ends(source, expert)
+        first = _gap(measured, clean) if expert.first_gap is None else expert.first_gap
         return replace(expert, images=images, steps=expert.steps + 1, first_gap=first, gap=_gap(measured, shift))
 
 

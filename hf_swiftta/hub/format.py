@@ -171,7 +171,8 @@ def decode(package: Package, engine: Engine) -> State:
     space = SourceSpace(**{name: shelf.take(f"router.space.{name}", shape) for name, shape in shapes.items()})
     if space.scale <= 0 or space.radius <= 0:
         raise damaged(package.where, "the router's scale and radius must be positive")
-    source = {name: shelf.take(f"source.{name}", shape) for name, shape in engine.learner.source_shapes().items()}
+    measured = engine.learner.source_shapes() if manifest.calibration.images else {}
+    source = {name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()}
     calibration = Calibration(manifest.calibration.images, space, source, manifest.calibration.credit)
 
     blank, experts = engine.learner.new_expert(None), {}
