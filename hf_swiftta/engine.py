@@ -146,7 +146,7 @@ class Engine:
             warnings.warn(
                 f"Calibrating on only {images} images: other clean scenes may be taken for new domains. "
                 f"{self.backbone.advised_images} or more are advised.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return Calibration(images, space, source)
 

@@ -41,7 +41,7 @@ def test_a_long_run_of_one_class_does_not_outweigh_the_others():
 def test_an_expert_normalises_by_the_mixture_of_earlier_images(preset):
     fields = {"router": "single", "cfa": "off", "class_rate": 0.5, "common_share": 0.0}
     model, twin, x = calibrated("resnet", preset, **fields), base("resnet").eval(), tinted(1)
-    model.calibrate(2 * clean(48))  # unlike the running statistics
+    model.calibrate(2 * clean(112))  # unlike the running statistics
     norms, inputs = [module for module in twin.modules() if isinstance(module, nn.BatchNorm2d)], {}
     for norm in norms:
         norm.register_forward_pre_hook(lambda module, arguments: inputs.update({module: arguments[0].detach()}))
@@ -51,8 +51,8 @@ def test_an_expert_normalises_by_the_mixture_of_earlier_images(preset):
         between = share * (1 - share) * (mean - first[0]).square()
         return first[0].lerp(mean, share), first[1].lerp(variance, share) + between
 
-    twin(2 * clean(48))
-    trust = 0 if preset == "paper" else 48 / (48 + CLEAN_PRIOR_IMAGES)
+    twin(2 * clean(112))
+    trust = 0 if preset == "paper" else 112 / (112 + CLEAN_PRIOR_IMAGES)
     homes = {norm: mixture((norm.running_mean, norm.running_var), inputs[norm], trust) for norm in norms}
     torch.testing.assert_close(model(x).logits, logits_of(twin, x))
     share = 0.5 / 10 if preset == "paper" else model.swiftta_config.test_share / (1 + PRIOR_IMAGES)

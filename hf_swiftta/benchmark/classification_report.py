@@ -32,7 +32,8 @@ def publish(
     data = f"the files of {args.data}" if args.data else "photos corrupted on the fly (not ImageNet-C's files)"
     title = (
         f"{model} on {data}: {len(args.corruptions)} corruptions at severity {args.severity}, "
-        f"batch {args.batch_size}, seeds {' '.join(map(str, args.seeds))}, {outcomes[0].scored.sum()} scored images in the first stream."
+        f"batch {args.batch_size}, seeds {' '.join(map(str, args.seeds))}, "
+        f"{outcomes[0].scored.sum()} scored images in the first stream."
     )
     report = "\n\n".join([literal(title), *tables(records, paired, study)])
     print(report)
