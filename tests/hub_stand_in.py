@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.refs, self.trees, self.private, self.messages = {}, {}, set(), []
+        self.mirrored = {"org/resnet", "me/resnet-bank"}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def commit(self, repo, files, ref="main"):
@@ -79,6 +80,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, X_Error_Code="RevisionNotFound")
         files = dict(hub.trees[sha])
         if verb == "resolve":
+            if name not in files and repo in hub.mirrored:  # a mirror drops the Hub's headers
+                return self.reply(404)
             if name not in files:
                 return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
             return self.reply(body=files[name], X_Repo_Commit=sha, ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"')

@@ -55,13 +55,27 @@ def explained(action: str, offline: bool = False) -> Iterator[None]:
 def _cause(error: BaseException, offline: bool) -> str:
     if offline or hub.is_offline_mode():
         return f"{_OFFLINE}, and the local cache cannot serve this"
-    cause: BaseException | None = error
-    while cause is not None:
-        if status := getattr(getattr(cause, "response", None), "status_code", None):
-            remedy = _REMEDIES.get(status, "try again later" if status >= 500 else str(cause))
-            return f"the Hub answered {status}: {remedy}"
-        cause = cause.__cause__
+    if status := _status(error):
+        remedy = _REMEDIES.get(status, "try again later" if status >= 500 else str(error.__cause__ or error))
+        return f"the Hub answered {status}: {remedy}"
     return f"the Hub cannot be reached ({error})"
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, however the client wrapped it."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Leave the block if its file is absent. A mirror's bare 404 is not a `RemoteEntryNotFoundError`."""
+    try:
+        yield
+    except Exception as error:
+        if _status(error) != 404:
+            raise
 
 
 def resolve(repo_id: str, revision: str | None, access: Access) -> str:
@@ -82,14 +96,15 @@ def pull(repo_id: str, commit: str, subfolder: str, access: Access) -> Package |
         return Path(hub.hf_hub_download(repo_id, name, **arguments))
 
     with explained(f"load {repo_id!r}", access.local_files_only):
+        listed = None
         try:
-            listed = manifest.read(download(manifest.NAME, manifest.MAX_MANIFEST_BYTES))
-        except errors.RemoteEntryNotFoundError:
-            return None
+            with _unless_missing():
+                listed = manifest.read(download(manifest.NAME, manifest.MAX_MANIFEST_BYTES))
         except (errors.LocalEntryNotFoundError, errors.DryRunError):
-            if _cached(repo_id, commit, subfolder, "config.json", access):
-                return None
-            raise
+            if not _cached(repo_id, commit, subfolder, "config.json", access):
+                raise
+        if listed is None:
+            return None
         # A path on the publisher's machine means nothing on this one.
         listed = listed.with_origin(listed.base.origin.model_copy(update={"path": None}))
         return folder.assemble(listed, lambda record: download(record.name, record.bytes), repo_id)
@@ -97,12 +112,10 @@ def pull(repo_id: str, commit: str, subfolder: str, access: Access) -> Package |
 
 def has(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool:
     """Whether a repository has a small file, which is then in the cache."""
-    with explained(f"load {repo_id!r}", access.local_files_only):
-        try:
-            hub.hf_hub_download(repo_id, name, revision=commit, subfolder=subfolder or None, **access.arguments())
-        except errors.RemoteEntryNotFoundError:
-            return False
-    return True
+    with explained(f"load {repo_id!r}", access.local_files_only), _unless_missing():
+        hub.hf_hub_download(repo_id, name, revision=commit, subfolder=subfolder or None, **access.arguments())
+        return True
+    return False
 
 
 def _cached(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool:
@@ -140,13 +153,12 @@ def push(
         raise ValueError(f"subfolder must lie inside the repository, got {subfolder!r}.")
 
     def existing(name: str) -> str:
-        try:
+        with _unless_missing():
             # Forced, or the client would hide a server error behind a stale cached copy.
             return card.read(
                 Path(api.hf_hub_download(repo_id, str(place / name), revision=revision, force_download=True))
             )
-        except errors.RemoteEntryNotFoundError:
-            return ""
+        return ""
 
     with explained(f"push to {repo_id!r}"):
         if not (create_pr and api.repo_exists(repo_id)):
