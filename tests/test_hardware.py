@@ -1,10 +1,10 @@
-"""torch.compile, checkpointing and CUDA."""
+"""torch.compile, checkpointing, memory layout and CUDA."""
 
 import copy
 
 import pytest
 import torch
-from tiny import KINDS, calibrated, mixed, snapshot, trained
+from tiny import KINDS, calibrated, mixed, noisy, snapshot, trained
 
 from hf_swiftta import SwiTTAWrapper
 
@@ -73,3 +73,11 @@ def test_cuda_learns_under_autocast(kind, dtype):
     with torch.autocast("cuda", dtype):
         assert all(model(mixed(18, seed)).logits.isfinite().all() for seed in range(4))
     assert any(expert.steps for expert in model.experts)
+
+
+def test_an_adapted_segformer_does_not_transpose_a_single_frame():
+    model, kept = trained("segformer"), []
+    for convolution in model._engine.backbone.convolutions:
+        convolution.register_forward_hook(lambda _, __, output: kept.append(output.stride(1) == 1))
+    assert model(noisy(1, 9)).expert_ids.all()
+    assert len(kept) == 6 and all(kept)

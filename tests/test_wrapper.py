@@ -33,7 +33,8 @@ VARIANTS = [(kind, preset) for kind in KINDS for preset in ("default", "paper")]
 @pytest.mark.parametrize(("kind", "preset"), VARIANTS)
 def test_the_base_model_never_changes(kind, preset):
     model, x = trained(kind, preset), noisy(3, 9)
-    expected = logits_of(base(kind).eval(), x)
+    # Frozen, as the wrapper's is: torch picks some of SegFormer's kernels by whether a weight needs a gradient.
+    expected = logits_of(base(kind).eval().requires_grad_(False), x)
     with model.disabled():
         out = model(x)
     assert torch.equal(out.logits, expected) and not out.expert_ids.any()

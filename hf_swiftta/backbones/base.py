@@ -147,7 +147,7 @@ class TransformerBackbone(Backbone):
         """Tap the aligned features. After the pass, the result gives their moments, (images, 2, F)."""
 
     def shorten(self, taps: Taps) -> None:
-        """Skip work in this pass that neither the logits nor `watch` depend on."""
+        """Spare this pass work that neither the logits nor `watch` depend on."""
 
     def prototypes(self) -> Tensor | None:
         """Each class's direction among the aligned features, (classes, F), if an image has one class."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import PAPER, Settings
-from ..hooks import Taps
+from ..hooks import Arguments, Taps
 from .base import SEGMENTATION, TransformerBackbone
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class SegFormer(TransformerBackbone):
                 self.norms[f"stage{s}.block{b}.mlp"] = block.layernorm_after
             self.norms[f"stage{s}.end"] = stage.layer_norm
         self.blocks = [block for stage in model.segformer.stages for block in stage.blocks]
+        self.convolutions = [m for block in self.blocks for m in block.modules() if isinstance(m, nn.Conv2d)]
         self.head: nn.Module = model.decode_head
         self.router_module = self.norms["stage0.embedding"]
         self.descriptor_width = 2 * model.config.hidden_sizes[0]
@@ -65,7 +66,7 @@ class SegFormer(TransformerBackbone):
         }
 
     def hooked_modules(self) -> list[nn.Module]:
-        return [*self.norms.values(), self.head]
+        return [*self.norms.values(), *self.convolutions, self.head]
 
     def learner(self, settings: Settings) -> Learner:
         if settings.cfa != "off":
@@ -85,6 +86,10 @@ class SegFormer(TransformerBackbone):
                 f"pixel_values is {height} x {width}, but this model needs at least {self.smallest_side} pixels a side."
             )
 
+    def shorten(self, taps: Taps) -> None:
+        for convolution in self.convolutions:
+            taps.before[convolution].append(_channels_last)
+
     def watch(self, taps: Taps) -> Callable[[], Tensor]:
         seen: dict[nn.Module, Tensor] = {}
         for norm in self.norms.values():
@@ -97,3 +102,12 @@ class SegFormer(TransformerBackbone):
         # No gradient comes back through the head, so it need not keep its large activations.
         taps.before[self.head].append(lambda arguments: (tuple(hidden.detach() for hidden in arguments[0]),))
         return lambda: torch.cat([seen[norm] for norm in self.norms.values()], dim=2)
+
+
+def _channels_last(arguments: Arguments) -> Arguments:
+    """The same values, with strides that say how tokens lie in memory.
+
+    In a batch of one, torch does not see that they are channels-last, and transposes them and their gradients.
+    """
+    grid = arguments[0].permute(0, 2, 3, 1)
+    return (grid.flatten().view(grid.shape).permute(0, 3, 1, 2),)
