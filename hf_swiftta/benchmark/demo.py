@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from ..hub.card import table
@@ -22,42 +22,41 @@ from ..wrapper import SwiTTAWrapper
 from .corruptions import CLEAN, SIDE, corrupt
 
 MODEL = "google/vit-base-patch16-224"
-PHOTOS = (
-    *("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"),
-    *("astronaut.png", "camera.png", "coins.png", "motorcycle_right.png"),
-)
+# Those of scikit-image's photos that show something close to an ImageNet class.
+PHOTOS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "camera.png")
 MOST_PHOTOS = 24
-VIEWS = 24  # crops of the photos, all told
-RUN = 4  # frames in a row that show one view, as a camera would
-SPELLS = ((CLEAN, 8), ("gaussian_noise", 64), ("contrast", 64), (CLEAN, 8), ("gaussian_noise", 32), ("contrast", 32))
+RUN = 8  # frames in a row that show one photo, each in a crop of its own, as a moving camera would
+ACCEPTED = 3  # of the base model's answers for a clean photo, since a cat is of several classes
+SPELLS = ((CLEAN, 8), ("gaussian_noise", 80), ("contrast", 80), (CLEAN, 8), ("gaussian_noise", 40), ("contrast", 40))
 
 
 @dataclass(frozen=True)
 class Shot:
     spell: int
     image: Image.Image
-    reference: Classification  # the base model, on the clean view
+    reference: Classification  # the base model, on the clean photo
     before: Classification
     after: Classification
 
     def agrees(self, answer: Classification) -> bool:
-        return answer.label_id == self.reference.label_id
+        return answer.label in {entry.label for entry in self.reference.top_k[:ACCEPTED]}
 
 
-def _views(folder: Path | None, rng: np.random.Generator) -> list[Image.Image]:
+def _photos(folder: Path | None) -> list[Image.Image]:
+    """Squares a third larger than the model's input, which leaves room to crop."""
     shipped = [Path(str(resources.files("skimage") / "data" / name)) for name in PHOTOS]
-    photos = [load_image(path) for path in spread(list_images(folder) if folder else shipped, MOST_PHOTOS)]
-    views = []
-    for photo in itertools.islice(itertools.cycle(photos), VIEWS):
-        side = min(photo.size) * rng.uniform(0.75, 1)
-        left, top = (rng.uniform(0, length - side) for length in photo.size)
-        views.append(photo.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side)))
-    return views
+    paths = spread(list_images(folder) if folder else shipped, MOST_PHOTOS)
+    return [ImageOps.fit(load_image(path), (4 * SIDE // 3,) * 2) for path in paths]
+
+
+def _crop(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+    side = rng.uniform(SIDE, photo.width)
+    left, top = rng.uniform(0, photo.width - side, 2)
+    return photo.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
 
 
 def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
-    rng = np.random.default_rng(0)
-    views = _views(folder, rng)
+    rng, photos = np.random.default_rng(0), _photos(folder)
     output.mkdir(parents=True, exist_ok=True)
     model = SwiTTAWrapper.from_pretrained(name)
 
@@ -65,19 +64,14 @@ def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
         with model.disabled():
             return cast(list[Classification], model.predict(images))
 
-    references, turn, shots = unadapted(views), itertools.cycle(rng.permutation(VIEWS).tolist()), []
+    scenes, shots = itertools.cycle(zip(photos, unadapted(photos), strict=True)), []
     with tqdm(total=sum(length for _, length in SPELLS), unit="frame") as progress:
         for spell, (corruption, length) in enumerate(SPELLS):
             progress.set_description(corruption)
-            for _ in range(length // 8):
-                shown = [view for view in itertools.islice(turn, 8 // RUN) for _ in range(RUN)]
-                images = [corrupt(views[view], corruption, 5, int(rng.integers(2**31))) for view in shown]
-                # A corruption with no randomness repeats its image, which the base model need see only once.
-                distinct = {image.tobytes(): image for image in images}
-                before = dict(zip(distinct, unadapted(list(distinct.values())), strict=True))
-                after = cast(list[Classification], model.predict(images))
-                for view, image, answer in zip(shown, images, after, strict=True):
-                    shots.append(Shot(spell, image, references[view], before[image.tobytes()], answer))
+            for photo, reference in itertools.islice(scenes, length // RUN):
+                images = [corrupt(_crop(photo, rng), corruption, 5, int(rng.integers(2**31))) for _ in range(RUN)]
+                answers = zip(unadapted(images), cast(list[Classification], model.predict(images)), strict=True)
+                shots += [Shot(spell, image, reference, *pair) for image, pair in zip(images, answers, strict=True)]
                 progress.update(len(images))
 
     model.save_pretrained(output / "bank")
@@ -88,15 +82,15 @@ def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
         agreeing = (sum(shot.agrees(shot.before) for shot in own), sum(shot.agrees(shot.after) for shot in own))
         experts = " ".join(map(str, sorted({shot.after.expert_id for shot in own})))
         rows.append([corruption, length, experts, *(f"{count / length:.0%}" for count in agreeing)])
-    print("\nFrames whose answer is the one that the base model gives for the clean photo. This is agreement, not")
+    print(f"\nFrames whose answer is in the base model's top {ACCEPTED} for the clean photo. This is agreement, not")
     print("accuracy: the photos have no labels, and they recur, so it is no benchmark. Expert 0 is the base model.\n")
     print(table(["Condition", "Frames", "Experts", "Unadapted", "Adapted"], rows))
     print(f"\nThe picture is {output / 'demo.png'}, and the bank is {output / 'bank'}")
 
 
 def _draw(shots: Sequence[Shot], path: Path) -> None:
-    figure = Figure(figsize=(13, 9), layout="constrained")
-    above, below = figure.subfigures(2, squeeze=False, height_ratios=[2, 3.4]).flat
+    figure = Figure(figsize=(13, 10.5), layout="constrained")
+    above, below = figure.subfigures(2, squeeze=False, height_ratios=[2, 4.4]).flat
     routes, answers = above.subplots(2, sharex=True, height_ratios=[2, 1])
     experts = [shot.after.expert_id for shot in shots]
     routes.scatter(
@@ -108,7 +102,7 @@ def _draw(shots: Sequence[Shot], path: Path) -> None:
         colours = ["#1b7837" if shot.agrees(getattr(shot, pick)) else "#f0b8b0" for shot in shots]
         answers.scatter(range(len(shots)), [row] * len(shots), c=colours, marker="|", s=300, linewidths=3)
     answers.set_yticks([0, 1], ["adapted", "unadapted"])
-    answers.set(ylim=(-0.6, 1.6), xlabel="frame (dark green: the answer that the base model gives for the clean photo)")
+    answers.set(ylim=(-0.6, 1.6), xlabel=f"frame (dark green: in the base model's top {ACCEPTED} for the clean photo)")
     start = 0
     for corruption, length in SPELLS:
         routes.text(start + length / 2, 1.03, corruption, ha="center", transform=routes.get_xaxis_transform())

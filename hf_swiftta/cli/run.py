@@ -102,7 +102,6 @@ def run(model: SwiTTAWrapper, footage: Footage, args: argparse.Namespace) -> int
             save(ending)
 
     unread = f", {report.skipped} unreadable" if report.skipped else ""
-    print(
-        f"{predictions.rows} frames{unread}, {len(model.experts)} experts. {ending} See {args.output / 'report.html'}"
-    )
+    counts = f"Frames: {predictions.rows}{unread}. Experts: {len(model.experts)}."
+    print(*filter(None, [counts, ending, f"See {args.output / 'report.html'}"]))
     return 128 + stops[0] if stops else SKIPPED if report.skipped else 0
