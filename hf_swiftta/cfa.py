@@ -22,6 +22,8 @@ FORGETTING = 0.99
 # A model that is lost gives the same weak guess for every frame, which looks like a run. So a frame's
 # evidence counts by its top score to the power TRUST, and independence has a lead of DOUBT sure frames.
 TRUST, DOUBT = 2, 2
+# The most, in nats, by which runs may lead independence, so that about ten sure changes of class undo any history.
+MOST_LEAD = 30.0
 
 
 class Aggregator(ABC):
@@ -97,7 +99,9 @@ class Filter(Aggregator):
         belief = joint - likelihood
         evidence = FORGETTING * context[:, -1:] + (TRUST * frame.max()).exp() * likelihood
         evidence = evidence - evidence.max()
-        weights = (evidence + DOUBT * math.log(classes) * (stay == 0)).log_softmax(0)
+        doubt = DOUBT * math.log(classes)
+        evidence[0].clamp_(min=-doubt - MOST_LEAD)
+        weights = (evidence + doubt * (stay == 0)).log_softmax(0)
         return (belief + weights).logsumexp(0), torch.cat([belief.exp(), evidence], dim=1)
 
     def accepts(self, context: Tensor, classes: int) -> bool:

@@ -65,6 +65,20 @@ def test_filter_helps_in_runs_and_does_no_harm_without():
     assert filtered <= alone + 0.005
 
 
+def test_filter_lets_go_soon_after_the_runs_end(monkeypatch):
+    runs = 14.0 * torch.nn.functional.one_hot(torch.arange(20).repeat_interleave(20), 1000)
+    labels = torch.arange(100, 200)
+    independent = torch.tensor([14.0, 6.0]).repeat(50)[:, None] * torch.nn.functional.one_hot(labels, 1000)
+
+    def last_overruled():
+        said = smooth(torch.cat([runs, independent]))[0][len(runs) :].argmax(1)
+        return int((said != labels).nonzero().max())
+
+    assert last_overruled() < 30
+    monkeypatch.setattr(cfa, "MOST_LEAD", float("inf"))
+    assert last_overruled() > 90
+
+
 def test_a_lost_models_favourite_guess_is_not_taken_for_a_run(monkeypatch):
     labels = torch.randint(1, 1000, (600,))
     logits = 4.5 * torch.nn.functional.one_hot(labels, 1000) * (torch.rand(600, 1) < 0.3) + 0.3 * torch.randn(600, 1000)
