@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/swiftta demo $(if $(IMAGES),--images "$(IMAGES)")
 
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,14 +29,18 @@ class SwiTTAOutput(ModelOutput):
     novel: Tensor = None  # type: ignore[assignment]
 
 
-class LabelScore(NamedTuple):
+@dataclass(frozen=True)
+class LabelScore:
+    """One class of a ranking. Two classes can share a `label`, as ImageNet's two cranes do."""
+
     label: str
+    label_id: int
     score: float
 
 
 @dataclass(frozen=True)
 class Classification:
-    """A classifier's answer for one image. `top_k` holds (label, score) pairs, the best first."""
+    """A classifier's answer for one image. `top_k` has the best class first."""
 
     label: str
     label_id: int
@@ -59,7 +63,7 @@ def classification(
     logits: Tensor, labels: Mapping[int, str], top_k: int, expert_id: int, novel: bool
 ) -> Classification:
     scores, ids = (values.tolist() for values in logits.float().softmax(0).topk(min(top_k, len(logits))))
-    ranked = tuple(LabelScore(labels[index], score) for index, score in zip(ids, scores, strict=True))
+    ranked = tuple(LabelScore(labels[index], index, score) for index, score in zip(ids, scores, strict=True))
     return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, expert_id, novel)
 
 

@@ -19,7 +19,7 @@ from hf_swiftta.processors import resized
 def answers(model):
     with model.frozen():
         results = model.predict(pictures(mixed(9, 50)), stream="check")
-    return [[r.expert_id, r.mask.tolist() if hasattr(r, "mask") else r.top_k] for r in results]
+    return [[r.expert_id, r.mask.tolist() if hasattr(r, "mask") else list(map(vars, r.top_k))] for r in results]
 
 
 def failure(call):

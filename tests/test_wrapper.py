@@ -317,7 +317,9 @@ def test_predict_gives_the_calls_answer(learnt):
     results = learnt.predict(images, top_k=3)
     assert [r.label_id for r in results] == out.logits.argmax(1).tolist()
     assert [r.expert_id for r in results] == out.expert_ids.tolist()
-    assert [score for _, score in results[0].top_k] == pytest.approx(out.logits[0].exp().topk(3).values.tolist())
+    scores, ids = out.logits[0].exp().topk(3)
+    assert [entry.score for entry in results[0].top_k] == pytest.approx(scores.tolist())
+    assert [entry.label_id for entry in results[0].top_k] == ids.tolist()
 
 
 def test_frames_may_change_size_and_masks_fit_each():

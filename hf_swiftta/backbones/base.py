@@ -146,7 +146,7 @@ class TransformerBackbone(Backbone):
     def watch(self, taps: Taps) -> Callable[[], Tensor]:
         """Tap the aligned features. After the pass, the result gives their moments, (images, 2, F)."""
 
-    def shorten(self, taps: Taps) -> None:
+    def speed_up(self, taps: Taps) -> None:
         """Spare this pass work that neither the logits nor `watch` depend on."""
 
     def prototypes(self) -> Tensor | None:

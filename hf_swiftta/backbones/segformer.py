@@ -86,7 +86,7 @@ class SegFormer(TransformerBackbone):
                 f"pixel_values is {height} x {width}, but this model needs at least {self.smallest_side} pixels a side."
             )
 
-    def shorten(self, taps: Taps) -> None:
+    def speed_up(self, taps: Taps) -> None:
         for convolution in self.convolutions:
             taps.before[convolution].append(_channels_last)
 

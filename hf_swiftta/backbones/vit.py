@@ -96,7 +96,7 @@ class ViT(TransformerBackbone):
         tokens = self.final_norm(hidden[:, : len(self.heads)])
         return torch.stack([head(tokens[:, index]) for index, head in enumerate(self.heads)]).mean(0)
 
-    def shorten(self, taps: Taps) -> None:
+    def speed_up(self, taps: Taps) -> None:
         """The last MLP need only see the class token. Its output is broadcast over tokens that nothing reads."""
         if self.stock and len(self.heads) == 1:
             taps.before[self.last_mlp].append(_class_token)

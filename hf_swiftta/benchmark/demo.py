@@ -39,7 +39,7 @@ class Shot:
     after: Classification
 
     def agrees(self, answer: Classification) -> bool:
-        return answer.label in {entry.label for entry in self.reference.top_k[:ACCEPTED]}
+        return answer.label_id in {entry.label_id for entry in self.reference.top_k[:ACCEPTED]}
 
 
 def _photos(folder: Path | None) -> list[Image.Image]:

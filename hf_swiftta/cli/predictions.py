@@ -51,7 +51,7 @@ class Predictions:
 
         if self.kind == "jsonl":
             if isinstance(result, Classification):
-                row["top_k"] = [{"label": label, "score": round(score, 6)} for label, score in result.top_k]
+                row["top_k"] = [vars(entry) | {"score": round(entry.score, 6)} for entry in result.top_k]
             self.file.write(json.dumps(row) + "\n")
         else:
             if self.rows == 0:

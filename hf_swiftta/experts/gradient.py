@@ -153,7 +153,7 @@ class GradientLearner(Learner):
             rows = [experts[expert_id].tensors[name] if expert_id in experts else zero for expert_id in ids]
             deltas[name] = torch.stack(rows).to(self.backbone.device).requires_grad_(learning)
             part.attach(taps, source, deltas[name], adapted)
-        self.backbone.shorten(taps)
+        self.backbone.speed_up(taps)
         taps.checkpointing = self.settings.checkpointing
 
         every = self.backbone.watch_every
