@@ -39,7 +39,7 @@ REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone}
 
 #: By the kind of backbone, where a method's best setting is not its paper's. `docs/results.md` has the search.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {
-    "ViT": {"sar": {"learning_rate": 4e-3}, "roid": {"learning_rate": 6.25e-5}, "lame": {"neighbours": 12}},
+    "ViT": {"sar": {"learning_rate": 2e-3}, "roid": {"learning_rate": 6.25e-5}, "lame": {"neighbours": 12}},
     "SegFormer": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
     "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
 }
