@@ -20,6 +20,7 @@ _Momentum = Annotated[float, Field(ge=0, lt=1)]
 #: Fields that give a bank's tensors their shape or meaning. They are fixed once it has experts.
 STRUCTURAL = (
     "router",
+    "equaliser",
     "layer_norms",
     "prompts",
     "delta_units",
@@ -50,6 +51,7 @@ class SwiTTAConfig:
     separation: _Positive | None = None
     max_experts: Annotated[int, Field(ge=2, le=MAX_EXPERTS)] | None = None
 
+    equaliser: bool | None = None
     layer_norms: bool | None = None
     prompts: Annotated[int, Field(ge=0, le=256)] | None = None
     delta_units: Literal["relative", "plain"] | None = None
@@ -93,8 +95,9 @@ class Settings:
     preset: str = "default"
     router: str = "groups"
     router_momentum: float = 0.98
-    separation: float = 0.15
+    separation: float = 0.1
     max_experts: int = 32
+    equaliser: bool = True
     layer_norms: bool = True
     prompts: int = 0
     delta_units: str = "relative"
@@ -129,6 +132,7 @@ class Settings:
 PAPER: Mapping[str, Any] = {
     "router": "paper",
     "router_momentum": 0.95,
+    "equaliser": False,
     "delta_units": "plain",
     "class_term": False,
     "statistics_momentum": 0.99,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .statistics import SourceSpace, running_mean, running_mean_variance
+from .statistics import SourceSpace, running_mean_variance
 
 _TINY = 1e-8
 QUIET_RANK, QUIET_SHRINKAGE = 64, 1.0
@@ -81,13 +81,6 @@ def shifted(moments: Tensor, offset: Tensor) -> Tensor:
     """The moments, (images, 2, F), of features less an offset an image, (images, F)."""
     mean, square = moments.unbind(1)
     return torch.stack([mean - offset, square - offset * (2 * mean - offset)], dim=1)
-
-
-def track(running: Tensor, count: int, moments: Tensor, momentum: float) -> Tensor:
-    """Eq. 7: running moments of `count` images, (2, F), after further images, (images, 2, F)."""
-    for seen, image in enumerate(moments, start=count + 1):
-        running = running_mean(running, image, seen, momentum)
-    return running
 
 
 def entropy(logits: Tensor) -> Tensor:

@@ -141,6 +141,7 @@ class Draft:
 
 class Router(ABC):
     needs_spread = False  # whether it must know how clean images vary, and not only their mean
+    glances = True  # whether part of an image will do
 
     def __init__(self, space: SourceSpace, settings: Settings) -> None:
         self.space, self.settings = space, settings
@@ -167,6 +168,8 @@ class Router(ABC):
 
 class PaperRouter(Router):
     """Eq. 1: the nearest expert, or a new one if the source is nearer."""
+
+    glances = False
 
     def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
         point = descriptor - self.space.mean

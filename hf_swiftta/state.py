@@ -32,19 +32,20 @@ class State:
             )
         return self.calibration
 
-    def carried_over(self, saved: Settings, settings: Settings, fallback: Calibration | None) -> State:
-        """This state, which was made under `saved`, as it stands under other settings."""
+    def carried_over(self, saved: Settings, settings: Settings, new: State) -> State:
+        """This state, which was made under `saved`, as it stands under other settings. `new` is a new wrapper's."""
         experts = len(self.bank.experts)
         changed = [name for name in STRUCTURAL if getattr(saved, name) != getattr(settings, name)]
         if experts and changed:
-            old, new = (", ".join(f"{name}={getattr(s, name)!r}" for name in changed) for s in (saved, settings))
-            raise ValueError(f"This bank's experts were learnt with {old}, and cannot be used with {new}.")
+            old, now = (", ".join(f"{name}={getattr(s, name)!r}" for name in changed) for s in (saved, settings))
+            raise ValueError(f"This bank's experts were learnt with {old}, and cannot be used with {now}.")
         if experts > settings.max_experts:
             raise ValueError(f"This bank has {experts} experts, more than max_experts={settings.max_experts}.")
         contexts = list(self.contexts.items())[-settings.max_streams :] if saved.cfa == settings.cfa else []
         # A calibration from no images serves only some routers, and the wrapper has its own if this is one of them.
-        calibration = self.calibration if self.calibration and self.calibration.images else fallback
-        return State(calibration, self.bank.emptied() if changed else self.bank, dict(contexts))
+        calibration = self.calibration if self.calibration and self.calibration.images else new.calibration
+        bank = Bank.empty(new.bank.domains.centroids.shape[1], self.bank.domains.next_id) if changed else self.bank
+        return State(calibration, bank, dict(contexts))
 
 
 class Keeper:

@@ -29,6 +29,13 @@ def running_mean(mean: Tensor, value: Tensor, count: int, momentum: float) -> Te
     return torch.lerp(mean, value, max(1 - momentum, 1 / count))
 
 
+def track(running: Tensor, count: int, values: Tensor, momentum: float) -> Tensor:
+    """Eq. 7: the running mean of `count` images after further ones, (images, ...). The first replaces `running`."""
+    for seen, value in enumerate(values, start=count + 1):
+        running = running_mean(running, value, seen, momentum)
+    return running
+
+
 def running_mean_variance(count: int, momentum: float) -> float:
     """The variance of `running_mean` after `count` independent values of variance 1."""
     plain = min(count, max(1, int(1 / (1 - momentum) + 1e-9)))

@@ -77,7 +77,8 @@ class SwiTTAWrapper(nn.Module):
             self._fingerprint = Fingerprint.of(model)
             calibration = shipped.calibration_for(backbone, self._fingerprint, processors.settings_of(image_processor))
             self._keeper = Keeper(
-                State(calibration or self._engine.own_calibration(), Bank.empty(backbone.descriptor_width), {}), mode
+                State(calibration or self._engine.own_calibration(), Bank.empty(self._engine.descriptor_width), {}),
+                mode,
             )
         self._origin = loading.origin_of(model)
         self.model: Any = model
@@ -143,7 +144,7 @@ class SwiTTAWrapper(nn.Module):
             )
         saved = package.manifest.settings
         state = decode(package, Engine(self._engine.backbone, saved))
-        state = state.carried_over(saved, self._engine.settings, self._keeper.state.calibration)
+        state = state.carried_over(saved, self._engine.settings, self._keeper.state)
         self._keeper.commit(lambda _: state)
 
     # Calibrating and serving
@@ -187,10 +188,10 @@ class SwiTTAWrapper(nn.Module):
         if torch.compiler.is_compiling() and (pixels := self._if_frozen(pixel_values)) is not None:
             # The network in two graphs, with the router between them.
             with torch.no_grad():
-                hidden = self._engine.backbone.stem(pixels)
+                hidden = self._engine.look(pixels)
                 plan, taps = self._plan_frozen(pixels, hidden)
                 with taps:
-                    logits = self._engine.backbone.resume(pixels, hidden)
+                    logits = self._engine.finish(pixels, hidden)
             return self._call(pixels, stream, (plan, logits))
         return self._call(pixel_values, stream)
 

@@ -50,7 +50,7 @@ def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
 @pytest.mark.parametrize("guard", [True, False])
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
 def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog):
-    model = calibrated(kind, router="single", cfa="off", class_term=False, guard=guard)
+    model = calibrated(kind, router="single", cfa="off", class_term=False, equaliser=False, guard=guard)
     for seed in range(60):
         model(tinted(8, seed))
     healthy, expert = model.experts[0].gap, model._keeper.state.bank.experts[1]

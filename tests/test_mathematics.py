@@ -67,7 +67,7 @@ def test_gap_is_equation_6_relative_to_each_layers_variance():
 
 def test_clean_images_show_no_gap_beyond_chance():
     target = objective.Target.fit(moments_of(torch.randn(4000, 1, 400)), [400])
-    running = objective.track(torch.zeros(2, 400), 0, moments_of(torch.randn(16, 1, 400)), 0.95)
+    running = statistics.track(torch.zeros(2, 400), 0, moments_of(torch.randn(16, 1, 400)), 0.95)
     assert target.gap(running) > 0.08
     assert target.excess_gap(running, 16, 0.95) < 0.02
 

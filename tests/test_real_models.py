@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from tiny import SHARED, needs_shared
 
-from hf_swiftta import SwiTTAWrapper
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.benchmark import acdc, corpus
 from hf_swiftta.benchmark.metrics import class_iou, confusion
 from hf_swiftta.benchmark.photo_stream import Stream
@@ -36,7 +36,7 @@ def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
     from hf_swiftta.experts.bank import Bank
     from hf_swiftta.router import MEMORY, Domains
 
-    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), 1536
+    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._engine.descriptor_width
     domains = Domains(
         tuple(range(17)), (9,) * 17, torch.randn(17, width), torch.randn(MEMORY, width), torch.rand(MEMORY), 17
     )
@@ -70,6 +70,19 @@ def test_vit_b_routes_real_photos_resumes_and_exports(vit_b, tmp_path):
         assert torch.equal(model(batch).logits, vit_b.model(batch).logits)
         assert (model(batch).logits - out.frame_logits).abs().max() > 0.1
     assert [result.expert_id for result in model.predict(map(photos.image, range(3)))] == [0, 0, 0]
+
+
+@needs_shared
+def test_vit_b_sees_faint_photos_again_after_one_batch(vit_b, tmp_path):
+    photos = corpus.class_folders(SHARED / "data" / "photos" / "stream").corrupted("contrast", 5, tmp_path)
+    stream = Stream({"contrast": photos}, "i1-11", 20, 3)
+    images, labels = list(stream.images()), stream.order().labels[8:]
+    model = SwiTTAWrapper(vit_b.model, SwiTTAConfig(router="single", cfa="off"), image_processor=vit_b.image_processor)
+    model.predict(images[:8])
+    right = []
+    for model.mode in ("disabled", "frozen"):
+        right.append(([result.label_id for result in model.predict(images[8:])] == labels).sum())
+    assert right[1] >= right[0] + 5 and model.experts[0].steps == 0
 
 
 @needs_shared

@@ -77,7 +77,7 @@ def test_experts_close_their_gap(kind):
 
 @pytest.mark.parametrize("units", ["relative", "plain"])
 def test_a_step_matches_training_the_norms_by_hand(units):
-    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "cfa": "off"}
+    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "cfa": "off", "equaliser": False}
     model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, **fields), tinted(8)
     model(x)
 

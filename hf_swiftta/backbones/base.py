@@ -35,7 +35,8 @@ class Backbone(ABC):
     fewest_images: ClassVar[int]  # to calibrate on
     advised_images: ClassVar[int]
 
-    router_module: nn.Module  # its input decides the route, so nothing ahead of it is adapted
+    router_module: nn.Module  # its input in the base model decides the route
+    glances: ClassVar[bool] = False  # whether `glance` is a pass of its own, cheaper than `stem`
     descriptor_width: int
     channels: int
     classes: int
@@ -84,6 +85,18 @@ class Backbone(ABC):
     def stem(self, pixels: Tensor) -> Tensor:
         """The input of `router_module`, and nothing beyond it."""
         return _input_of(self, pixels)
+
+    def glance(self, pixels: Tensor) -> Tensor:
+        """What the default router sees: `stem`, of as much of the image as it needs."""
+        return self.stem(pixels)
+
+    @property
+    def glance_width(self) -> int:
+        return self.descriptor_width
+
+    def describe_glance(self, pixels: Tensor, glance: Tensor) -> Tensor:
+        """(images, glance_width)."""
+        return self.describe(glance)
 
     def resume(self, pixels: Tensor, hidden: Tensor) -> Tensor:
         """The logits, for a caller who has `stem(pixels)` already."""
@@ -135,6 +148,7 @@ class TransformerBackbone(Backbone):
     norms: dict[str, nn.LayerNorm]  # the adapted ones, under keys that outlive transformers' module names
     aligned_widths: list[int]  # of the layers whose features are aligned
     prompted_blocks: tuple[nn.Module, ...] = ()  # from `router_module` on; none if prompts do not fit
+    patch_projection: nn.Conv2d | None = None  # embeds patches that do not overlap, which an equaliser needs
 
     watch_every = 1  # a settled expert's gap is measured on one image in this many
 

@@ -14,10 +14,10 @@ from ..experts.learner import Learner
 from ..objective import mean_and_deviation
 from .base import CLASSIFICATION, Backbone
 
-_COMMON = {"entropy_weight": 0.0, "class_term": False}
+_COMMON = {"separation": 0.15, "equaliser": False, "entropy_weight": 0.0, "class_term": False}
 #: TRIBE's rate and common share, up to a number of classes: CIFAR-10, CIFAR-100, ImageNet.
 _PUBLISHED = ((10, 0.01, 0.0), (100, 0.05, 0.1), (float("inf"), 0.5, 0.5))
-_GRADIENT_ONLY = ("prompts", "entropy_weight", "class_term", "checkpointing")
+_GRADIENT_ONLY = ("equaliser", "prompts", "entropy_weight", "class_term", "checkpointing")
 
 
 class CNN(Backbone):

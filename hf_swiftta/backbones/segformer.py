@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ..experts.learner import Learner
 
 _COMMON = {
+    "separation": 0.3,
+    "equaliser": False,
     "entropy_weight": 0.0,
     "class_term": False,
     "gradient_momentum": 0.9,
@@ -59,7 +61,7 @@ class SegFormer(TransformerBackbone):
 
     @property
     def presets(self) -> Mapping[str, Mapping[str, Any]]:
-        default = {"separation": 0.3, "statistics_momentum": 0.9, "schedule": "gap", "learning_rate": 3e-3}
+        default = {"statistics_momentum": 0.9, "schedule": "gap", "learning_rate": 3e-3}
         return {
             "default": {**_COMMON, **default, "settle_after": 800},
             "paper": {**_COMMON, **PAPER, "learning_rate": 6e-5},

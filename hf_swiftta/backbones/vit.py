@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..config import PAPER
 from ..hooks import Arguments, Taps
+from ..spectrum import PatchDCT, spectrum
 from .base import CLASSIFICATION, TransformerBackbone
 
 _PAPER = {
@@ -22,6 +23,8 @@ _PAPER = {
     "gradient_momentum": 0.0,
     "cfa": "window",
 }
+GLANCE_SIDE = 7  # the router needs about this many patches each way
+SPECTRUM_WEIGHT = 0.2  # in a descriptor, beside the features
 
 
 class ViT(TransformerBackbone):
@@ -31,6 +34,7 @@ class ViT(TransformerBackbone):
     batch_size = 16
     fewest_images = 8
     advised_images = 100
+    glances = True
 
     def __init__(self, model: Any, architecture: str) -> None:
         super().__init__(model, architecture)
@@ -58,6 +62,8 @@ class ViT(TransformerBackbone):
         self.native_size = (size, size) if isinstance(size, int) else tuple(size)
 
         self.embeddings, self.early_blocks = encoder.embeddings, tuple(encoder.layers[:first])
+        self.patch_projection: nn.Conv2d = encoder.embeddings.patch_embeddings.projection
+        self.dct = PatchDCT(*self.patch_projection.weight.shape[1:])
         self.last_mlp: nn.Module = encoder.layers[-1].mlp
         self.stock = type(model).__name__ == architecture  # a subclass may do more than the shortcuts below know
 
@@ -66,7 +72,7 @@ class ViT(TransformerBackbone):
         return {"default": {}, "paper": _PAPER}
 
     def hooked_modules(self) -> list[nn.Module]:
-        return [*self.prompted_blocks, *self.norms.values(), self.last_mlp, self.final_norm]
+        return [self.patch_projection, *self.prompted_blocks, *self.norms.values(), self.last_mlp, self.final_norm]
 
     def check_size(self, height: int, width: int, processor_size: tuple[int, int] | None) -> None:
         if (height, width) not in (self.native_size, processor_size):
@@ -81,9 +87,27 @@ class ViT(TransformerBackbone):
         return self.model(pixel_values=pixels, interpolate_pos_encoding=resized, return_dict=True).logits
 
     def stem(self, pixels: Tensor) -> Tensor:
-        if not self.stock:
-            return super().stem(pixels)
-        hidden = self.embeddings(pixels, interpolate_pos_encoding=tuple(pixels.shape[2:]) != self.native_size)
+        return self._early(self._embed(pixels)) if self.stock else super().stem(pixels)
+
+    def glance(self, pixels: Tensor) -> Tensor:
+        """Evenly spaced patches alone: a quarter of the usual 14 x 14."""
+        tokens, rows = self._embed(pixels), pixels.shape[2] // self.dct.height
+        grid = self.patches(tokens).unflatten(1, (rows, -1))
+        down, across = (max(1, side // GLANCE_SIDE) for side in grid.shape[1:3])
+        return self._early(torch.cat([tokens[:, : self.prefix_tokens], grid[:, ::down, ::across].flatten(1, 2)], dim=1))
+
+    @property
+    def glance_width(self) -> int:
+        return self.descriptor_width + self.dct.size
+
+    def describe_glance(self, pixels: Tensor, glance: Tensor) -> Tensor:
+        """The spectrum of all patches costs next to nothing, and makes up for those that the glance skips."""
+        return torch.cat([self.describe(glance), SPECTRUM_WEIGHT * spectrum(self.dct(pixels))], dim=1)
+
+    def _embed(self, pixels: Tensor) -> Tensor:
+        return self.embeddings(pixels, interpolate_pos_encoding=tuple(pixels.shape[2:]) != self.native_size)
+
+    def _early(self, hidden: Tensor) -> Tensor:
         for block in self.early_blocks:
             hidden = block(hidden)
         return hidden

@@ -38,7 +38,10 @@ def run(
     refined: dict[str, list[Tensor]] = defaultdict(list)
     seconds, extra = 0.0, dict.fromkeys(refiners, 0.0)
     stride = -(-(stream.length + stream.clean_after) // MOST_DESCRIPTORS)
-    with peak_memory() as peak, _observed(method, stride) as (features, descriptors):
+    unadapted = backbone_for(method.model) if type(method) is Source else None
+    descriptors: list[Tensor] = []
+    batch_start = 0
+    with peak_memory() as peak, _head_input(unadapted.model if unadapted else None) as features:
         for pixels in batched(map(convert, stream.images()), batch_size):
             start = time.perf_counter()
             out = as_output(method(pixels))
@@ -50,6 +53,10 @@ def run(
                 with torch.autocast(pixels.device.type, enabled=False):
                     refined[name].append(refine(out.logits, features[0] if features else out.logits).argmax(1).cpu())
                 extra[name] += time.perf_counter() - start
+            if unadapted and len(described := pixels[-batch_start % stride :: stride]):
+                with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
+                    descriptors.extend(unadapted.describe_glance(described, unadapted.glance(described)).cpu())
+            batch_start += len(pixels)
             progress.update(len(pixels))
 
     def trace(predicted: Tensor, routes: Tensor, seconds: float) -> Trace:
@@ -65,28 +72,17 @@ def run(
 
 
 @contextmanager
-def _observed(method: Any, stride: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """In the unadapted model's pass: the latest input of its last linear layer, and what the router would see."""
+def _head_input(model: nn.Module | None) -> Iterator[list[Tensor]]:
+    """The latest input of the model's last linear layer, if it has one."""
     features: list[Tensor] = []
-    descriptors: list[Tensor] = []
-    handles, seen = [], 0
-    if type(method) is Source:
-        backbone = backbone_for(method.model)
 
-        def keep(_: nn.Module, arguments: Arguments) -> None:
-            features[:] = [arguments[0].flatten(1)]
+    def keep(_: nn.Module, arguments: Arguments) -> None:
+        features[:] = [arguments[0].flatten(1)]
 
-        def describe(_: nn.Module, arguments: Arguments) -> None:
-            nonlocal seen
-            with torch.autocast(arguments[0].device.type, enabled=False):
-                descriptors.extend(backbone.describe(arguments[0]).cpu()[-seen % stride :: stride].clone())
-            seen += len(arguments[0])
-
-        heads = [module for module in method.model.modules() if isinstance(module, nn.Linear)][-1:]
-        handles = [head.register_forward_pre_hook(keep) for head in heads]
-        handles.append(backbone.router_module.register_forward_pre_hook(describe))
+    heads = [module for module in (model.modules() if model else ()) if isinstance(module, nn.Linear)][-1:]
+    handles = [head.register_forward_pre_hook(keep) for head in heads]
     try:
-        yield features, descriptors
+        yield features
     finally:
         for handle in handles:
             handle.remove()

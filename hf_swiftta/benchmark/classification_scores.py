@@ -76,7 +76,7 @@ def paired_interval(differences: Sequence[np.ndarray]) -> tuple[float, float, fl
 
 
 def domain_study(source: Outcome, space: SourceSpace | None) -> dict[str, Any]:
-    """The paper's Fig. 3 and Table 1, from the unadapted model's features and the true domains."""
+    """The paper's Fig. 3 and Table 1, from what the default router sees and the true domains."""
     descriptors, domains = source.trace["descriptors"], source.order.domains[source.trace["described"].numpy()]
     names = sorted(set(domains) - {AFTERWARDS})
     kept = domains != AFTERWARDS

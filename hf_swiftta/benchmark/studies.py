@@ -15,10 +15,11 @@ from tqdm import tqdm
 
 from .. import cfa
 from ..config import SwiTTAConfig, resolve
+from ..engine import Engine
 from ..hub.card import table
 from ..images import batched
 from ..processors import preprocess
-from ..router import ROUTERS, Domains
+from ..router import Domains
 from ..wrapper import SwiTTAWrapper
 from .corpus import Photos
 from .corruptions import CLEAN, STANDARD
@@ -58,19 +59,19 @@ class Bench:
 
 
 def router(bench: Bench) -> str:
-    backbone, space = bench.model._engine.backbone, bench.model._keeper.state.calibrated().space
+    backbone, calibration = bench.model._engine.backbone, bench.model._keeper.state.calibrated()
     names = (*STANDARD, CLEAN)
     stream = Stream({name: bench.under(name) for name in names}, "i1-11", ROUTED_PHOTOS * len(names), bench.seed)
-    with torch.no_grad():
-        descriptors = torch.cat([backbone.describe(backbone.stem(x)).cpu() for x in bench.batches(stream.images())])
     domains, rng, lines = stream.order().domains, np.random.default_rng(bench.seed), []
     orders = {"continual": np.arange(len(domains)), **{f"mixed {n}": rng.permutation(len(domains)) for n in (1, 2, 3)}}
     for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
-        settings = resolve(config, backbone.presets)
+        engine = Engine(backbone, resolve(config, backbone.presets))
+        with torch.no_grad():
+            descriptors = torch.cat([engine.describe(x, engine.look(x)) for x in bench.batches(stream.images())])
         for name, order in orders.items():
             with torch.autocast("cpu", enabled=False):
-                routing = ROUTERS[settings.router](space, settings).route(
-                    Domains.empty(backbone.descriptor_width), descriptors[order], [False] * len(order), learn=True
+                routing = engine.router(calibration).route(
+                    Domains.empty(engine.descriptor_width), descriptors[order], [False] * len(order), learn=True
                 )
             untouched = (np.array(routing.ids)[domains[order] == CLEAN] == 0).mean()
             counts = (len(routing.domains.ids) - 1, len(routing.spawns))

@@ -38,9 +38,10 @@ class Workloads:
         if not base.is_calibrated:
             count = base._engine.backbone.advised_images
             base.calibrate(self._noise(1) * (1 + index / count) for index in range(count))
-        self.calibration, backbone = base._keeper.state.calibrated(), base._engine.backbone
+        self.calibration, engine = base._keeper.state.calibrated(), base._engine
+        examples = (self._images([domain], 1) for domain in range(MOST_EXPERTS))
         with torch.no_grad():
-            described = [backbone.describe(backbone.stem(self._images([i], 1))).cpu() for i in range(MOST_EXPERTS)]
+            described = [engine.describe(pixels, engine.look(pixels)) for pixels in examples]
         self.centroids = self.calibration.space(torch.cat(described))
 
     def _noise(self, count: int) -> Tensor:

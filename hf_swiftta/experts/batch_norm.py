@@ -77,11 +77,11 @@ class BatchNormLearner(Learner):
 
     # Calibration. With none, the running statistics stand for clean images.
 
-    def survey(self, taps: Taps) -> Callable[[Tensor], Tensors]:
+    def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:
         seen: dict[nn.Module, Tensor] = {}
         for norm in self.norms.values():
             taps.before[norm].append(partial(_keep, seen, norm))
-        return lambda logits: {"moments": self._moments(_Source(list(self.norms.values())), seen, len(logits))}
+        return lambda pixels, _: {"moments": self._moments(_Source(list(self.norms.values())), seen, len(pixels))}
 
     def fit(self, measurements: Tensors) -> Tensors:
         return {"clean": measurements["moments"].sum(0) / (len(measurements["moments"]) + CLEAN_PRIOR_IMAGES)}

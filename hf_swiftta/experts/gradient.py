@@ -1,4 +1,4 @@
-"""Experts that learn by gradient: LayerNorm deltas and prompts."""
+"""Experts that learn by gradient: LayerNorm deltas and prompts, behind an equaliser if the model takes one."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ..config import Settings
 from ..hooks import Arguments, Taps
-from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted, track
+from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted
+from ..statistics import track
 from .course import Course
+from .equaliser import Equaliser
 from .layer_norm import LayerNormDeltas
 from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 from .optimizer import OPTIMIZERS, Progress, step_size
@@ -40,10 +42,16 @@ class GradientLearner(Learner):
                     "its tokens form a grid, with no place for extra ones. Leave prompts unset."
                 )
             self.parts["prompts"] = Prompts(backbone.prompted_blocks, settings.prompts, self.token_width)
+        # Calibration measures its source whether or not it is on.
+        self.equaliser = Equaliser(backbone.patch_projection) if backbone.patch_projection else None
+        if settings.equaliser and self.equaliser is None:
+            raise ValueError(
+                f"equaliser=True does not fit {type(backbone.model).__name__}: its patches overlap. Leave it unset."
+            )
 
     # Calibration
 
-    def survey(self, taps: Taps) -> Callable[[Tensor], Tensors]:
+    def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:
         deviations: dict[str, Tensor] = {}
         tokens: list[Tensor] = []
         for key, norm in self.backbone.norms.items():
@@ -55,7 +63,7 @@ class GradientLearner(Learner):
         taps.before[self.backbone.router_module].append(lambda arguments: tokens.append(arguments[0]))
         moments = self.backbone.watch(taps)
 
-        def measure(logits: Tensor) -> Tensors:
+        def measure(pixels: Tensor, logits: Tensor) -> Tensors:
             patches = self.backbone.patches(tokens[0]).float()
             measured = {
                 "norm_variance": torch.cat([deviations[key] for key in self.backbone.norms], dim=1).square(),
@@ -65,6 +73,8 @@ class GradientLearner(Learner):
             }
             if (prototypes := self.backbone.prototypes()) is not None:
                 measured["class_direction"] = class_direction(logits, prototypes)
+            if self.equaliser:
+                measured["profile"] = self.equaliser.profiles(pixels)
             return measured
 
         return measure
@@ -75,6 +85,8 @@ class GradientLearner(Learner):
             "token_mean": measurements["token_mean"].mean(0),
             "token_deviation": measurements["token_variance"].mean(0).sqrt(),
         }
+        if self.equaliser:
+            source["profile"] = measurements["profile"].mean(0)
         moments = {"target": measurements["moments"]}
         if "class_direction" in measurements:
             source["class_term"] = fit_class_term(measurements["moments"][:, 0], measurements["class_direction"])
@@ -92,6 +104,7 @@ class GradientLearner(Learner):
             "token_mean": (self.token_width,),
             "token_deviation": (self.token_width,),
             **({"class_term": ()} if has_classes else {}),
+            **({"profile": tuple(self.equaliser.initial().shape)} if self.equaliser else {}),
         }
         for prefix in ("target", "class_free") if has_classes else ("target",):
             shapes |= {f"{prefix}.{name}": shape for name, shape in Target.shapes(features, _RANKS[prefix]).items()}
@@ -116,6 +129,8 @@ class GradientLearner(Learner):
             resume[f"{name}.{self.settings.optimizer}"] = torch.zeros(
                 OPTIMIZERS[self.settings.optimizer][1], *delta.shape
             )
+        if self.equaliser and self.settings.equaliser:
+            deltas["equaliser"] = parent.tensors["equaliser"] if parent else self.equaliser.initial()
         return Expert(deltas, resume)
 
     def accepts(self, expert: Expert) -> bool:
@@ -124,7 +139,7 @@ class GradientLearner(Learner):
         return all((tensor >= 0).all() for tensor in counts + variances)
 
     def blend(self, kept: Expert, gone: Expert, share: float) -> Expert:
-        tensors = {name: kept.tensors[name].lerp(gone.tensors[name], share) for name in self.parts}
+        tensors = {name: tensor.lerp(gone.tensors[name], share) for name, tensor in kept.tensors.items()}
         # It now serves both domains, so it starts afresh on what neither has learnt.
         course = Course(rollbacks=kept.course.rollbacks)
         return replace(kept, tensors=tensors, resume=self.new_expert(Expert(tensors, {})).resume, course=course)
@@ -133,7 +148,10 @@ class GradientLearner(Learner):
         return not expert.course.settled
 
     def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
-        return [pair for name, part in self.parts.items() for pair in part.fold(source, expert.tensors[name])]
+        pairs = [pair for name, part in self.parts.items() for pair in part.fold(source, expert.tensors[name])]
+        if self.equaliser and self.settings.equaliser:
+            pairs += self.equaliser.fold(source["profile"], expert.tensors["equaliser"])
+        return pairs
 
     # The pass
 
@@ -147,12 +165,17 @@ class GradientLearner(Learner):
         learning = any(self.needs_gradient(experts[expert_id]) for expert_id in pupils)
 
         # One row an image. So a batch of many domains is one pass, and each image gets its own gradient.
-        deltas = {}
-        for name, part in self.parts.items():
+        def stacked(name: str) -> Tensor:
             zero = torch.zeros_like(experts[ids[adapted.index(True)]].tensors[name])
             rows = [experts[expert_id].tensors[name] if expert_id in experts else zero for expert_id in ids]
-            deltas[name] = torch.stack(rows).to(self.backbone.device).requires_grad_(learning)
+            return torch.stack(rows).to(self.backbone.device)
+
+        deltas = {name: stacked(name).requires_grad_(learning) for name in self.parts}
+        for name, part in self.parts.items():
             part.attach(taps, source, deltas[name], adapted)
+        measure = None
+        if self.equaliser and self.settings.equaliser:
+            measure = self.equaliser.attach(taps, source["profile"], stacked("equaliser"))
         self.backbone.speed_up(taps)
         taps.checkpointing = self.settings.checkpointing
 
@@ -161,7 +184,23 @@ class GradientLearner(Learner):
             counted = {i: replace(experts[i], images=experts[i].images + len(rows)) for i, rows in pupils.items()}
             return lambda *_: counted
         moments = self.backbone.watch(taps)
-        return lambda *answers: self._learn(source, experts, pupils, deltas if learning else {}, moments(), *answers)
+
+        def lesson(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
+            tuned = self._tune(experts, pupils, measure()) if measure else experts
+            return self._learn(source, tuned, pupils, deltas if learning else {}, moments(), logits, beliefs)
+
+        return lesson
+
+    def _tune(
+        self, experts: Mapping[int, Expert], pupils: Mapping[int, list[int]], offsets: Tensor
+    ) -> dict[int, Expert]:
+        """The pupils, with equalisers that follow their domains as the router does. Settled ones do too."""
+        tuned = {}
+        for expert_id, rows in pupils.items():
+            expert = experts[expert_id]
+            offset = track(expert.tensors["equaliser"], expert.images, offsets[rows], self.settings.router_momentum)
+            tuned[expert_id] = replace(expert, tensors={**expert.tensors, "equaliser": offset})
+        return tuned
 
     def _learn(
         self,
@@ -228,7 +267,8 @@ class GradientLearner(Learner):
             expert, course=course, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap
         )
         if action == "go back to the copy":
-            fresh = self.new_expert(Expert({name: state[f"{name}.best"] for name in self.parts}, {}))
+            best = {name: state[f"{name}.best"] for name in self.parts}
+            fresh = self.new_expert(Expert({**expert.tensors, **best}, {}))
             return replace(expert, tensors=fresh.tensors, resume=fresh.resume)
         if action == "keep a copy":
             state |= {f"{name}.best": expert.tensors[name] for name in self.parts}
@@ -250,4 +290,4 @@ class GradientLearner(Learner):
         state["pending_images"] = torch.tensor(0)
         rate = step_size(self.settings, Progress(expert.course.age, gap, descent))
         tensors = {name: expert.tensors[name] - rate * directions[name] for name in self.parts}
-        return replace(expert, tensors=tensors, resume=state, steps=expert.steps + 1)
+        return replace(expert, tensors={**expert.tensors, **tensors}, resume=state, steps=expert.steps + 1)

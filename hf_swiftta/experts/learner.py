@@ -50,8 +50,8 @@ class Learner(ABC):
     """Measures the source, applies experts in a pass, and updates them after it."""
 
     @abstractmethod
-    def survey(self, taps: Taps) -> Callable[[Tensor], Tensors]:
-        """Tap a clean pass. Given its logits, the result returns measurements with one row an image."""
+    def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:
+        """Tap a clean pass. Given its pixels and logits, the result returns measurements with one row an image."""
 
     @abstractmethod
     def fit(self, measurements: Tensors) -> Tensors:

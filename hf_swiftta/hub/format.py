@@ -73,6 +73,7 @@ def encode(
     tensors = {
         "base.magnitudes": fingerprint.magnitudes,
         "router.centroids": domains.centroids[1:],
+        "router.centre": calibration.centre,
         **_under("router.space", vars(calibration.space)),
         **_under("source", calibration.source),
     }
@@ -160,20 +161,21 @@ class _Shelf:
 
 def decode(package: Package, engine: Engine) -> State:
     """The state in a package. `engine` must have the package's own settings."""
-    manifest, width = package.manifest, engine.backbone.descriptor_width
+    manifest, width = package.manifest, engine.descriptor_width
     if manifest.layout != [list(layer) for layer in engine.learner.layout().items()]:
         raise damaged(package.where, "its layout does not list the layers of this model")
     shelf = _Shelf(package, manifest.tensors)
     shelf.take("base.magnitudes", None)
 
-    rank = shelf.rows("router.space.basis", MAX_RANK)
-    shapes = {"mean": (width,), "basis": (rank, width), "gain": (rank,), "scale": (), "radius": ()}
+    rank, glance = shelf.rows("router.space.basis", MAX_RANK), engine.backbone.glance_width
+    shapes = {"mean": (glance,), "basis": (rank, glance), "gain": (rank,), "scale": (), "radius": ()}
     space = SourceSpace(**{name: shelf.take(f"router.space.{name}", shape) for name, shape in shapes.items()})
     if space.scale <= 0 or space.radius <= 0:
         raise damaged(package.where, "the router's scale and radius must be positive")
     measured = engine.learner.source_shapes() if manifest.calibration.images else {}
     source = {name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()}
-    calibration = Calibration(manifest.calibration.images, space, source, manifest.calibration.credit)
+    centre = shelf.take("router.centre", (engine.backbone.descriptor_width,))
+    calibration = Calibration(manifest.calibration.images, space, centre, source, manifest.calibration.credit)
 
     blank, experts = engine.learner.new_expert(None), {}
     for record in manifest.experts:
@@ -205,7 +207,7 @@ def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> 
     remembered = shelf.rows("router.recent", MEMORY)
     domains = replace(
         state.bank.domains,
-        recent=shelf.take("router.recent", (remembered, engine.backbone.descriptor_width)),
+        recent=shelf.take("router.recent", (remembered, engine.descriptor_width)),
         recent_distances=shelf.take("router.recent_distances", (remembered,)),
     )
     experts = {
