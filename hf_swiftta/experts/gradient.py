@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FEEDBACK_WEIGHT = 0.1  # of the cross-entropy to what CFA believes
 LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
+COPY_DTYPE = torch.bfloat16  # of the guard's copy, which need not be exact and would swell the resume file
 _RANKS = {"target": 0, "class_free": QUIET_RANK}
 
 
@@ -124,7 +125,7 @@ class GradientLearner(Learner):
             "moments": torch.zeros(2, sum(self.backbone.aligned_widths)),
         }
         for name, delta in deltas.items():
-            resume[f"{name}.best"] = delta
+            resume[f"{name}.best"] = delta.to(COPY_DTYPE)
             resume[f"{name}.pending"] = torch.zeros_like(delta)
             resume[f"{name}.{self.settings.optimizer}"] = torch.zeros(
                 OPTIMIZERS[self.settings.optimizer][1], *delta.shape
@@ -267,11 +268,11 @@ class GradientLearner(Learner):
             expert, course=course, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap
         )
         if action == "go back to the copy":
-            best = {name: state[f"{name}.best"] for name in self.parts}
+            best = {name: state[f"{name}.best"].float() for name in self.parts}
             fresh = self.new_expert(Expert({**expert.tensors, **best}, {}))
             return replace(expert, tensors=fresh.tensors, resume=fresh.resume)
         if action == "keep a copy":
-            state |= {f"{name}.best": expert.tensors[name] for name in self.parts}
+            state |= {f"{name}.best": expert.tensors[name].to(COPY_DTYPE) for name in self.parts}
         if settled:
             return replace(expert, resume=state | {"pending_images": torch.tensor(0)})
         return self._step(replace(expert, resume=state), gap)
