@@ -64,7 +64,7 @@ class ViT(TransformerBackbone):
         self.embeddings, self.early_blocks = encoder.embeddings, tuple(encoder.layers[:first])
         self.patch_projection: nn.Conv2d = encoder.embeddings.patch_embeddings.projection
         self.dct = PatchDCT(*self.patch_projection.weight.shape[1:])
-        self.last_mlp: nn.Module = encoder.layers[-1].mlp
+        self.tail: tuple[nn.Module, ...] = (encoder.layers[-1].attention.o_proj, encoder.layers[-1].mlp)
         self.stock = type(model).__name__ == architecture  # a subclass may do more than the shortcuts below know
 
     @property
@@ -72,7 +72,7 @@ class ViT(TransformerBackbone):
         return {"default": {}, "paper": _PAPER}
 
     def hooked_modules(self) -> list[nn.Module]:
-        return [self.patch_projection, *self.prompted_blocks, *self.norms.values(), self.last_mlp, self.final_norm]
+        return [self.patch_projection, *self.prompted_blocks, *self.norms.values(), *self.tail, self.final_norm]
 
     def check_size(self, height: int, width: int, processor_size: tuple[int, int] | None) -> None:
         if (height, width) not in (self.native_size, processor_size):
@@ -121,9 +121,10 @@ class ViT(TransformerBackbone):
         return torch.stack([head(tokens[:, index]) for index, head in enumerate(self.heads)]).mean(0)
 
     def speed_up(self, taps: Taps) -> None:
-        """The last MLP need only see the class token. Its output is broadcast over tokens that nothing reads."""
+        """What follows the last attention need only see the class token, and is broadcast over the unread rest."""
         if self.stock and len(self.heads) == 1:
-            taps.before[self.last_mlp].append(_class_token)
+            for module in self.tail:
+                taps.before[module].append(_class_token)
 
     def patches(self, hidden: Tensor) -> Tensor:
         return hidden[:, self.prefix_tokens :]
