@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -140,8 +141,11 @@ class Engine:
     def plan(self, calibration: Calibration, bank: Bank, pixels: Tensor, hidden: Tensor, learn: bool) -> Plan:
         """Route a batch, given what `look` gives."""
         router, descriptors = self.router(calibration), self.describe(pixels, hidden)
+        blank = blank_rows(pixels)
+        if self.glances:
+            blank = list(map(operator.or_, blank, self.backbone.static_rows(descriptors, calibration.space.mean)))
         with _full_precision(pixels):
-            routing = router.route(bank.domains, descriptors, blank_rows(pixels), learn=learn, pinned=bank.pinned)
+            routing = router.route(bank.domains, descriptors, blank, learn=learn, pinned=bank.pinned)
         experts = bank.serving(routing, self.learner)
         teaches = [
             learn and fresh and expert_id in experts and not experts[expert_id].pinned

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOOR = 5e-6  # the variance of 8-bit rounding, in pixels that span -1 to 1
+STATIC, SCENE = 0.5, 1.5  # `layout` is 0 for noise, give or take 0.12 with 196 patches, and about 3 for a photo
 
 
 class PatchDCT:
@@ -30,6 +31,15 @@ class PatchDCT:
         grid = patches.unflatten(3, (self.height, self.width)).unflatten(1, (pixels.shape[2] // self.height, -1))
         image = grid.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return (pixels[..., : image.shape[2], : image.shape[3]] + image).to(pixels.dtype)
+
+    def layout(self, spectra: Tensor) -> Tensor:
+        """The log of how much more brightness varies between patches than within them: (..., size) to (...)."""
+        coarse = spectra.unflatten(-1, (self.channels, self.height, self.width))[..., 0, :2, :2].flatten(-2)
+        return coarse[..., 0] - coarse[..., 1:].mean(-1)
+
+    def is_static(self, spectra: Tensor, clean: Tensor) -> Tensor:
+        """Which images are noise and no scene. Where clean images are a fine texture, that cannot be told."""
+        return (self.layout(spectra) < STATIC) & (self.layout(clean) > SCENE)
 
 
 def spectrum(coefficients: Tensor) -> Tensor:

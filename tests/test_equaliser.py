@@ -11,7 +11,7 @@ import transformers
 from tiny import base, calibrated, clean, logits_of, mixed, noisy, tinted, trained
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.spectrum import FLOOR, PatchDCT
+from hf_swiftta.spectrum import FLOOR, PatchDCT, spectrum
 
 #: An expert that takes no step, so that all it does is equalise.
 ALONE = {"router": "single", "cfa": "off", "images_per_step": 10**6}
@@ -154,3 +154,19 @@ def test_one_calibration_serves_both_routers(saved, loaded, tmp_path):
     model = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model, config=twin.swiftta_config)
     for seed in range(3):
         assert torch.equal(model(mixed(18, seed)).logits, twin(mixed(18, seed)).logits)
+
+
+@pytest.mark.parametrize("grain", [1, 2])
+@pytest.mark.parametrize("strength", [0.02, 0.5])
+def test_static_is_told_from_a_noisy_scene_but_not_from_a_clean_texture(grain, strength):
+    torch.manual_seed(0)
+    dct = PatchDCT(3, 16, 16)
+
+    def field(side):
+        return torch.nn.functional.interpolate(torch.randn(20, 3, side, side), (224, 224), mode="bilinear")
+
+    scenes, static = field(6), field(224 // grain)
+    source, noise, both = (spectrum(dct(x)) for x in (scenes, strength * static, strength * (0.3 * scenes + static)))
+    assert dct.is_static(noise, source.mean(0)).all()
+    assert not dct.is_static(torch.cat([source, both]), source.mean(0)).any()
+    assert not dct.is_static(noise, noise.mean(0)).any()

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import SHARED, needs_shared
+from tiny import SHARED, needs_shared, snapshot
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.benchmark import acdc, corpus
 from hf_swiftta.benchmark.metrics import class_iou, confusion
-from hf_swiftta.benchmark.photo_stream import Stream
+from hf_swiftta.benchmark.photo_stream import Stream, pure_noise
 from hf_swiftta.images import list_images
 from hf_swiftta.processors import resized
 
@@ -28,6 +28,23 @@ def test_vit_b_needs_no_calibration(vit_b):
     (result,) = vit_b.predict(Image.fromarray(data.chelsea()))
     assert "cat" in result.label and result.expert_id == 0
     assert SwiTTAWrapper(vit_b.model).is_calibrated
+
+
+def test_pure_noise_does_not_reach_the_expert_of_noisy_photos(vit_b):
+    from skimage import data
+
+    rng, scenes = np.random.default_rng(0), (data.chelsea(), data.astronaut(), data.coffee(), data.rocket())
+
+    def noisy(scene):
+        scene = np.array(Image.fromarray(scene).resize((224, 224)))
+        return Image.fromarray(rng.normal(scene, 97).clip(0, 255).astype(np.uint8))
+
+    model = SwiTTAWrapper(vit_b.model, SwiTTAConfig(cfa="off"), image_processor=vit_b.image_processor)
+    assert model.predict([noisy(scene) for scene in scenes * 2])[-1].expert_id == 1
+    before = snapshot(model)
+    results = model.predict([pure_noise((224, 224), rng) for _ in range(4)])
+    assert [(result.expert_id, result.novel) for result in results] == [(0, True)] * 4
+    assert snapshot(model) == before
 
 
 def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):

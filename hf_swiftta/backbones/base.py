@@ -98,6 +98,10 @@ class Backbone(ABC):
         """(images, glance_width)."""
         return self.describe(glance)
 
+    def static_rows(self, descriptors: Tensor, clean: Tensor) -> list[bool]:
+        """Which glances show pure noise, given the mean descriptor of clean ones."""
+        return [False] * len(descriptors)
+
     def resume(self, pixels: Tensor, hidden: Tensor) -> Tensor:
         """The logits, for a caller who has `stem(pixels)` already."""
         return self.logits(pixels)

@@ -50,7 +50,8 @@ class Workloads:
     def _images(self, domains: list[int], strength: float | Tensor) -> Tensor:
         height, width = self.size
         tiled = self.tiles[domains].repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
-        return (strength * tiled + self._noise(len(domains))).to(self.base.device)
+        scene = torch.linspace(-0.1, 0.1, width)  # or a ViT would take the image for pure noise
+        return (scene + strength * tiled + self._noise(len(domains))).to(self.base.device)
 
     def batch(self, case: str, size: int) -> Tensor:
         self.shown += size
