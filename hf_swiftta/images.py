@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import glob
+import io
 import itertools
 import os
 import re
@@ -50,19 +52,28 @@ def is_image_name(name: str) -> bool:
     return not name.startswith(".") and os.path.splitext(name)[1].lower() in SUFFIXES
 
 
-def list_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """The images below a folder, in natural order, less hidden files and Cityscapes' or ACDC's labels."""
+def is_label_name(name: str) -> bool:
+    return bool(_LABEL_FILE.search(name))
+
+
+def list_files(folder: str | os.PathLike[str], wanted: Callable[[str], bool]) -> list[Path]:
+    """The files below a folder whose names are `wanted`, in natural order, less hidden ones."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder.")
     names = [
         name
         for name in glob.iglob("**", root_dir=root, recursive=True)
-        if is_image_name(os.path.basename(name)) and not _LABEL_FILE.search(name) and not (root / name).is_dir()
+        if wanted(os.path.basename(name)) and not (root / name).is_dir()
     ]
-    if not names:
-        raise ValueError(f"{root} holds no images. These are looked for: {' '.join(sorted(SUFFIXES))}.")
     return [root / name for name in sorted(names, key=natural_order)]
+
+
+def list_images(folder: str | os.PathLike[str]) -> list[Path]:
+    """The images below a folder, in natural order, less hidden files and Cityscapes' or ACDC's labels."""
+    if not (paths := list_files(folder, lambda name: is_image_name(name) and not is_label_name(name))):
+        raise ValueError(f"{folder} holds no images. These are looked for: {' '.join(sorted(SUFFIXES))}.")
+    return paths
 
 
 def load_image(source: ImageLike) -> Image.Image:
@@ -94,6 +105,14 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def thumbnail(image: Image.Image) -> str:
+    """A small JPEG in base 64, for a page that needs no other file."""
+    buffer = io.BytesIO()
+    small = ImageOps.pad(image.reduce(max(1, min(image.size) // 300)), (200, 150), color="white")
+    small.save(buffer, "JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def spread(items: Sequence[T], most: int) -> Iterator[T]:

@@ -264,6 +264,33 @@ class SwiTTAWrapper(nn.Module):
         masks, _, ids, novel = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
         return [Segmentation(*answer) for answer in zip((mask.numpy() for mask in masks), ids, novel, strict=True)]
 
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        masks: str | os.PathLike[str] | None = None,
+        twins: str | os.PathLike[str] | None = None,
+        order: str = "shuffled",
+        seeds: Sequence[int] = (0,),
+        batch_size: int | None = None,
+    ) -> dict[str, Any]:
+        """Measure what adaptation gains on your own data. Returns what `swiftta evaluate` writes to results.json.
+
+        The wrapper is left as it was. Each seed's run starts from its present experts, and learns unless it is frozen.
+
+        Args:
+            data: A folder of `<class>/` or `<domain>/<class>/` folders, a CSV of files and labels, a
+                `datasets.Dataset`, or for a segmenter a folder that holds `images/` and `masks/`.
+            masks: The folder of masks, if `data` is a folder of images alone.
+            twins: With no labels: a folder with a clean twin of each image, whose unadapted answer counts as right.
+            order: `"shuffled"`, `"given"`, or `"runs"` of one class. A clip's frames stay together.
+            seeds: One run for each, in an order of its own.
+            batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
+        """
+        from .evaluation.run import evaluate  # it is built on this module
+
+        return evaluate(self, data, masks=masks, twins=twins, order=order, seeds=seeds, batch_size=batch_size).results
+
     def _serve(
         self, batches: Iterable[Tensor], streams: list[str], keep: Callable[[int, Tensor], Tensor]
     ) -> tuple[list[Tensor], list[Tensor], list[int], list[bool]]:

@@ -49,7 +49,7 @@ def parse() -> argparse.Namespace:
     add("--seeds", nargs="+", type=int, default=[0], help="of the paper protocol's order, and of CoTTA's restoring")
     add("--output", type=Path, default=Path("outputs/acdc"), help="default: %(default)s")
     add("--save-every", type=float, default=300, metavar="SECONDS", help="between checkpoints (default: 300)")
-    launch.add_common_flags(parser, ["source", "tent", "cotta", "swiftta", "swiftta-paper"])
+    launch.add_common_flags(parser, ["source", "autocontrast", "tent", "cotta", "swiftta", "swiftta-paper"])
     args = parser.parse_args()
     if args.settings and args.protocol != "paper":
         parser.error("--settings goes with --protocol paper")

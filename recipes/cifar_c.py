@@ -28,6 +28,7 @@ def parse() -> argparse.Namespace:
     add("--mean", nargs=3, type=float, default=[0, 0, 0], help="for a FILE.py model, of pixels in 0 to 1 (default: 0)")
     add("--std", nargs=3, type=float, default=[1, 1, 1], help="default: 1")
     add("--source", type=Path, help="clean images to calibrate on: a folder, or a .npy of uint8 (N, 32, 32, 3)")
+    unitta.add_corruption_flags(parser)
     unitta.add_flags(parser)
     return unitta.parse(parser)
 
@@ -62,7 +63,9 @@ def main() -> None:
     name = f"{args.model} (mean {args.mean}, std {args.std})" if ".py:" in args.model else args.model
     about = " ".join(str(np.asarray(image).sum()) for image in clean)
     subject = unitta.Subject(name, load, (lambda: clean) if clean else None, about)
-    unitta.Benchmark(args, subject, unitta.streams(args, lambda _: (domains, None))).run()
+    unitta.Benchmark(
+        args, subject, unitta.streams(args, lambda _: (domains, None)), unitta.corruptions_title(args)
+    ).run()
 
 
 if __name__ == "__main__":

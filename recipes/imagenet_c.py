@@ -30,6 +30,7 @@ def parse() -> argparse.Namespace:
     add("--cache", type=Path, default=corpus.CACHE, help="of corrupted images (default: %(default)s)")
     add("--model", default="google/vit-base-patch16-224", help="default: %(default)s")
     add("--source", type=Path, help="clean photos to calibrate on; ViT-B and ResNet-50 need none")
+    unitta.add_corruption_flags(parser)
     unitta.add_flags(parser)
     args = unitta.parse(parser)
     if not (args.data or args.clean):
@@ -66,7 +67,7 @@ def main() -> None:
         return (centre_crop(load_image(path)) for path in paths)
 
     subject = unitta.Subject(args.model, load, source if paths else None, " ".join(path.name for path in paths))
-    unitta.Benchmark(args, subject, unitta.streams(args, photos)).run()
+    unitta.Benchmark(args, subject, unitta.streams(args, photos), unitta.corruptions_title(args)).run()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 from tiny import clean, pictures
 
 from hf_swiftta.benchmark import corpus, corruptions
-from hf_swiftta.benchmark.classification_scores import nearest_centroid_accuracy, paired_interval
+from hf_swiftta.benchmark.classification_scores import nearest_centroid_accuracy
 from hf_swiftta.benchmark.metrics import confusion, purity
 from hf_swiftta.benchmark.miou import mean_iou
 from hf_swiftta.benchmark.photo_stream import AFTERWARDS, NOISE, Stream
@@ -78,12 +78,6 @@ def test_each_cifar_severity_reads_its_own_rows(tmp_path, severity):
     assert np.array_equal(photos.labels, np.arange(start, start + 10_000) % 97)
     with pytest.raises(ValueError, match="Cannot read.*snow.npy"):
         corpus.cifar_c(tmp_path, ["snow"], severity)
-
-
-def test_paired_intervals_cover_the_truth_when_frames_come_in_runs():
-    rng = np.random.default_rng(0)
-    intervals = [paired_interval([rng.normal(3, 10, 80).repeat(10)]) for _ in range(30)]
-    assert sum(low < 3 < high for _, low, high in intervals) >= 24 and all(high - low < 8 for _, low, high in intervals)
 
 
 def test_routing_accuracy_leaves_each_image_out_of_its_own_centroid():

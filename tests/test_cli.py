@@ -2,22 +2,16 @@ import csv
 import json
 import os
 import signal
-from html.parser import HTMLParser
 
-import av
 import numpy as np
 import pytest
 import torch
+from commands import ALARM, Page, raise_alarms, swiftta, write_video
 from PIL import Image
 from tiny import clean, mixed, noisy, picture_folder, pictures, saved_base, tinted
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.cli import report
-from hf_swiftta.cli.main import main
-
-
-def swiftta(*arguments):
-    return main([str(argument) for argument in arguments])
 
 
 @pytest.fixture(scope="module")
@@ -39,19 +33,6 @@ def rows(folder):
         return list(csv.DictReader(file))
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_run_on_a_folder_is_predict(banks, frames, tmp_path, capsys):
     assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 0
     model = SwiTTAWrapper.from_pretrained(banks / "vit")
@@ -70,13 +51,12 @@ def test_run_on_a_folder_is_predict(banks, frames, tmp_path, capsys):
     assert "--overwrite" in errors and "--reset" in errors
 
 
-def write_video(path, pixels, **options):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("mpeg4", rate=10, width=pixels.shape[3], height=pixels.shape[2], **options)
-        for image in pictures(pixels):
-            container.mux(stream.encode(av.VideoFrame.from_image(image)))
-        container.mux(stream.encode())
-    return path
+def test_a_run_tells_of_withdrawn_experts_and_alarms(banks, frames, tmp_path, capsys, monkeypatch):
+    raise_alarms(monkeypatch)
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out") == 0
+    printed, page = capsys.readouterr().out, Page(tmp_path / "out" / "report.html")
+    assert all(f"Expert 1 was withdrawn: {ALARM}" in text for text in (printed, page.text))
+    assert " withdrawn." in printed and "script" not in {tag for tag, _ in page.tags}
 
 
 def test_run_on_a_video_with_a_segmenter(banks, tmp_path):

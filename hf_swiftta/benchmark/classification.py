@@ -17,6 +17,7 @@ from ..backbones import backbone_for
 from ..hooks import Arguments
 from ..images import batched
 from .memory import peak_memory
+from .methods.autocontrast import shown_to
 from .methods.base import as_output
 from .methods.ours import Source
 from .photo_stream import Stream
@@ -42,7 +43,7 @@ def run(
     descriptors: list[Tensor] = []
     batch_start = 0
     with peak_memory() as peak, _head_input(unadapted.model if unadapted else None) as features:
-        for pixels in batched(map(convert, stream.images()), batch_size):
+        for pixels in batched((convert(shown_to(method, image)) for image in stream.images()), batch_size):
             start = time.perf_counter()
             out = as_output(method(pixels))
             answers = (out.logits.argmax(1), out.expert_ids)

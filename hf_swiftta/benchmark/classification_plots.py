@@ -32,6 +32,11 @@ def _colour(index: int, method: str) -> str:
     return "black" if method == "source" else f"C{index - 1}"
 
 
+def _plain(name: str) -> str:
+    """A user's name, such that Matplotlib neither reads it as a formula nor, for a leading underscore, hides it."""
+    return " " * name.startswith("_") + name.encode(errors="replace").decode().replace("$", r"\$")
+
+
 def _timeline(outcomes: Sequence[Outcome]) -> Figure:
     routed = [o for o in outcomes if o.trace["routes"].any() and not o.method.startswith("router")][:2]
     figure = Figure(figsize=(11, 4 + 2.5 * len(routed)), layout="constrained")
@@ -56,7 +61,7 @@ def _routes(axes: Axes, outcome: Outcome) -> None:
     names = sorted(set(domains))
     for index, name in enumerate(names):
         own, colour = shown[domains[shown] == name], colormaps["tab10" if len(names) <= 10 else "tab20"](index % 20)
-        axes.scatter(own, routes[own], marker="|", color=colour, label=name)
+        axes.scatter(own, routes[own], marker="|", color=colour, label=_plain(name))
     axes.set_ylabel(f"{outcome.method}: expert\n(0 is unadapted)")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     columns = 1 + len(names) // 10
@@ -64,7 +69,7 @@ def _routes(axes: Axes, outcome: Outcome) -> None:
 
 
 def _distances(study: Record) -> Figure:
-    figure, names = Figure(figsize=(7.5, 6.5), layout="constrained"), study["domains"]
+    figure, names = Figure(figsize=(7.5, 6.5), layout="constrained"), [*map(_plain, study["domains"])]
     axes = figure.subplots()
     figure.colorbar(axes.imshow(np.sqrt(study["distances"])), label="Wasserstein distance (the root of Eq. 2)")
     axes.set_xticks(range(len(names)), names, rotation=60, ha="right")

@@ -9,11 +9,12 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from ..evaluation.intervals import paired_interval
 from ..hub.card import literal, table
 from ..hub.format import Package
 from ..statistics import SourceSpace
 from . import launch
-from .classification_scores import Outcome, domain_study, paired_interval, record
+from .classification_scores import Outcome, domain_study, pairs, record
 from .metrics import mean_of, over_seeds
 
 Record = Mapping[str, Any]
@@ -24,15 +25,14 @@ def publish(
     args: argparse.Namespace,
     accelerator: Accelerator,
     model: str,
+    data: str,
     outcomes: Sequence[Outcome],
     space: SourceSpace | None,
     bank: Package | None,
 ) -> None:
     records, study, paired = [record(o) for o in outcomes], domain_study(outcomes[0], space), comparisons(outcomes)
-    data = f"the files of {args.data}" if args.data else "photos corrupted on the fly (not ImageNet-C's files)"
     title = (
-        f"{model} on {data}: {len(args.corruptions)} corruptions at severity {args.severity}, "
-        f"batch {args.batch_size}, seeds {' '.join(map(str, args.seeds))}, "
+        f"{model} on {data}, batch {args.batch_size}, seeds {' '.join(map(str, args.seeds))}, "
         f"{outcomes[0].scored.sum()} scored images in the first stream."
     )
     report = "\n\n".join([literal(title), *tables(records, paired, study)])
@@ -45,7 +45,7 @@ def publish(
         print(f"\nTables, plots{', the bank' if bank else ''} and results.json are in {args.output}")
     if bank:
         first = [r for r in records if (r["setting"], r["seed"]) == (records[0]["setting"], records[0]["seed"])]
-        about = f"{int(outcomes[0].scored.sum())} corrupted images, setting {records[0]['setting']}"
+        about = f"{int(outcomes[0].scored.sum())} shifted images, setting {records[0]['setting']}"
         figures = {f"Error (%) on {about}: {r['method']}"[:200]: r["error"] for r in first if r["error"] is not None}
         launch.publish(args, bank, figures)
 
@@ -54,11 +54,11 @@ def comparisons(outcomes: Sequence[Outcome]) -> list[Record]:
     """Each method's error less the reference's, on the same images, by setting."""
     names = list(dict.fromkeys(outcome.method for outcome in outcomes))
     reference = next(name for name in _REFERENCES if name in names)
-    theirs = {(o.setting, o.seed): o.wrong for o in outcomes if o.method == reference}
+    theirs = {(o.setting, o.seed): o for o in outcomes if o.method == reference}
     rows: list[Record] = []
     for method, setting in dict.fromkeys((o.method, o.setting) for o in outcomes if o.method != reference):
         own = [o for o in outcomes if (o.method, o.setting) == (method, setting)]
-        mean, low, high = paired_interval([(o.wrong - theirs[setting, o.seed])[o.scored] for o in own])
+        mean, low, high = paired_interval([pairs(theirs[setting, o.seed], o) for o in own])
         rows.append({"method": method, "less": reference, "setting": setting, "mean": mean, "low": low, "high": high})
     return rows
 
@@ -94,7 +94,7 @@ def tables(records: Sequence[Record], paired: Sequence[Record], study: Record) -
     if records[0]["clean_error_afterwards"] is not None:
         parts += ["## Error (%) on clean images afterwards", by_setting("clean_error_afterwards")]
     for setting in settings:
-        parts += [f"## Error (%) by corruption: {setting}", by_domain("errors", setting)]
+        parts += [f"## Error (%) by domain: {setting}", by_domain("errors", setting)]
         if not setting.partition("-")[2].startswith("1"):
             parts += ["On the second half:", by_domain("second_half_errors", setting)]
 

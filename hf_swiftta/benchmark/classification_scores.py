@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..evaluation.intervals import Pairs
+from ..evaluation.scores import marks_of_answers
 from ..statistics import SourceSpace
 from .classification import Trace
 from .metrics import purity
 from .photo_stream import AFTERWARDS, UNLABELLED, Order
-
-BLOCK = 40  # neighbouring frames are not independent, so intervals resample blocks of them
-RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,11 @@ def record(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def paired_interval(differences: Sequence[np.ndarray]) -> tuple[float, float, float]:
-    """The mean of per-image differences, one array a stream, and its 95% interval by a block bootstrap."""
-    blocks = [block for values in differences for block in np.array_split(values, max(1, len(values) // BLOCK))]
-    sums, sizes = np.array([block.sum() for block in blocks]), np.array([len(block) for block in blocks])
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(blocks), size=len(blocks)) for _ in range(RESAMPLES))
-    low, high = np.percentile([sums[draw].sum() / max(1, sizes[draw].sum()) for draw in draws], [2.5, 97.5])
-    return float(sums.sum() / max(1, sizes.sum())), float(low), float(high)
+def pairs(reference: Outcome, outcome: Outcome) -> Pairs:
+    """Two methods' errors on one stream. A photo that comes again, in any domain, is no new evidence."""
+    scored, order = outcome.scored, outcome.order
+    before, after = (marks_of_answers(own.wrong[scored] > 0) for own in (reference, outcome))
+    return Pairs(before, after, order.scenes[scored], order.labels[scored])
 
 
 def domain_study(source: Outcome, space: SourceSpace | None) -> dict[str, Any]:

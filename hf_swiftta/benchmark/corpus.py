@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..evaluation.names import WNIDS
+from ..evaluation.samples import Sample, members, numbered, scenes
 from ..hub.folder import write_atomically
 from ..images import is_image_name, load_image
 from .corruptions import CLEAN, centre_crop, corrupt
 
-WNIDS = {wnid: label for label, wnid in enumerate((Path(__file__).parent / "imagenet_wnids.txt").read_text().split())}
 SEVERITIES = 5
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hf-swiftta" / "corrupted"
 
@@ -30,6 +31,7 @@ class Photos:
     labels: np.ndarray
     image: Callable[[int], Image.Image]
     about: str  # changes with the photos, but not with where they lie
+    scenes: np.ndarray | None = None  # by default a photo's place, which its corrupted versions share
 
     @cached_property
     def identity(self) -> str:
@@ -70,6 +72,23 @@ def class_folders(root: Path) -> Photos:
     labels = np.array([WNIDS[name[:9]] for name in names])
     about = f"{(root / names[0]).stat().st_size} {' '.join(names)}"
     return Photos(labels, lambda index: load_image(root / names[index]), about)
+
+
+def by_domain(samples: Sequence[Sample]) -> dict[str, Photos]:
+    """What `swiftta evaluate` reads, by domain. Data that names none is one domain."""
+    if video := next((sample for sample in samples if sample.frame is not None), None):
+        raise ValueError(f"The benchmark draws frames at random, and {video.name} is a video. Save its frames apart.")
+    numbers = scenes(samples)
+
+    def photos(places: np.ndarray) -> Photos:
+        own = [samples[place] for place in places]
+        ends = [hashlib.sha256(sample.image().tobytes()).hexdigest() for sample in (own[0], own[-1])]
+        about = " ".join([*ends, *(sample.name for sample in own)])
+        return Photos(np.array([sample.label for sample in own]), lambda i: own[i].image(), about, numbers[places])
+
+    return {
+        samples[own[0]].domain or "all": photos(own) for own in members(numbered(s.domain for s in samples)).values()
+    }
 
 
 def imagenet_c(data: str, corruptions: Sequence[str], severity: int) -> dict[str, Photos]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
+import os
 import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -96,16 +97,23 @@ def job_name(method: str, *identity: object) -> str:
 
 
 def write_results(args: argparse.Namespace, state: Accelerator, results: Mapping[str, Any], report: str) -> None:
+    hardware = {"processes": state.num_processes, "mixed_precision": state.mixed_precision}
+    write_run(args, state.device, hardware, results, report)
+
+
+def write_run(
+    args: argparse.Namespace, device: torch.device, hardware: Mapping[str, Any], results: Mapping[str, Any], report: str
+) -> None:
+    """results.json, with the flags, versions and hardware, and report.md."""
     args.output.mkdir(parents=True, exist_ok=True)
-    device = torch.cuda.get_device_name(state.device) if state.device.type == "cuda" else state.device.type
     run = {
         "settings": vars(args),
         "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in _PACKAGES}},
         "hardware": {
-            "device": device,
-            "processes": state.num_processes,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores",
             "threads": torch.get_num_threads(),
-            "mixed_precision": state.mixed_precision,
+            **hardware,
         },
     }
     text = json.dumps(run | dict(results), indent=2, default=str, allow_nan=False)

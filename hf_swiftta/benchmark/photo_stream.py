@@ -23,6 +23,7 @@ class Order(NamedTuple):
     domains: np.ndarray  # names
     labels: np.ndarray
     photos: np.ndarray  # places among the domain's photos
+    scenes: np.ndarray  # equal where a photo, or a clip, comes again
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +60,15 @@ class Stream:
             deck = [len(self._photos(CLEAN).labels)] * self.clean_after
             domains = np.concatenate([domains, names[[-1] * self.clean_after]])
             photos = np.concatenate([photos, deal(deck, deck, rng)])
-        labels = np.empty(len(photos), np.int64)
+        labels, scenes = np.empty(len(photos), np.int64), photos.copy()
         for name in set(domains):
-            labels[domains == name] = self._photos(name).labels[photos[domains == name]]
+            own, shown = self._photos(name), domains == name
+            labels[shown] = own.labels[photos[shown]]
+            if own.scenes is not None:
+                scenes[shown] = own.scenes[photos[shown]]
         noisy = np.flatnonzero(chance >= 1 - self.noise_share)
         domains[noisy], labels[noisy] = NOISE, UNLABELLED
-        return Order(domains, labels, photos)
+        return Order(domains, labels, photos, scenes)
 
     def _by_class(self, domains: np.ndarray, setting: str, rng: np.random.Generator) -> np.ndarray:
         cells: dict[tuple[str, int], np.ndarray] = {}
@@ -76,7 +80,7 @@ class Stream:
             cells |= {(name, label): own for label, own in zip(classes.tolist(), members, strict=True)}
         shared = sorted({label for _, label in cells if all((name, label) in cells for name in present)})
         if not shared:
-            raise ValueError(f"No class has photos under every corruption, so {self.setting} cannot be drawn.")
+            raise ValueError(f"No class has photos in every domain, so {self.setting} cannot be drawn.")
         states = self.factors.classes(setting).sample(len(shared), self.length, rng)
         keys = [(name, shared[state]) for name, state in zip(domains, states, strict=True)]
         picks = deal(keys, [len(cells[key]) for key in keys], rng)

@@ -21,6 +21,7 @@ from ..hub.folder import write_atomically
 from ..images import load_image
 from ..outputs import mask_at
 from .acdc import CLASSES, CONDITIONS, Frame, Route
+from .methods.autocontrast import shown_to
 from .methods.base import Method, as_output
 from .metrics import confusion
 
@@ -118,7 +119,8 @@ class Job:
             method.load(self.state_folder(tally))
         for index in self.route.frames[tally.position :]:
             row = data[index]
-            pixels, truth = convert(load_image(row["image"]))[None], torch.from_numpy(np.array(row["label"])).long()
+            pixels = convert(shown_to(method, load_image(row["image"])))[None]
+            truth = torch.from_numpy(np.array(row["label"])).long()
             start = time.perf_counter()
             out = as_output(method(pixels))
             mask = mask_at(out.logits[0], (truth.shape[0], truth.shape[1]))

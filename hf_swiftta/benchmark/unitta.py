@@ -1,24 +1,27 @@
-"""The UniTTA benchmark for classifiers: the flags and the jobs that the ImageNet-C and CIFAR-C recipes share."""
+"""The UniTTA benchmark for classifiers: the flags and the jobs that its recipes share."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from accelerate.utils import gather_object
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
+from ..backbones import backbone_for
 from ..cli.arguments import positive, share
 from ..config import SwiTTAConfig
 from ..hub import folder
+from ..images import batched
 from ..processors import preprocess
 from ..wrapper import SwiTTAWrapper
 from . import classification, classification_report, launch, methods
@@ -33,14 +36,23 @@ MOST_SAMPLES = 10_000_000
 _TRACE = "trace.safetensors"
 
 
+def add_corruption_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "in the continual order (default: UniTTA's order of the 15)"
+    add("--corruptions", nargs="+", choices=(*STANDARD, *EXTRA), default=UNITTA_ORDER, metavar="NAME", help=about)
+    add("--severity", type=int, choices=range(1, 6), default=5)
+
+
+def corruptions_title(args: argparse.Namespace) -> str:
+    data = f"the files of {args.data}" if args.data else "photos corrupted on the fly (not ImageNet-C's files)"
+    return f"{data}: {len(set(args.corruptions))} corruptions at severity {args.severity}"
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     about = "class setting, then domain setting, such as n1-nu; or the groups paper and all (default: i1-i1)"
     add("--settings", nargs="+", choices=(*SETTINGS, *GROUPS), default=["i1-i1"], metavar="NAME", help=about)
-    about = "in the continual order (default: UniTTA's order of the 15)"
-    add("--corruptions", nargs="+", choices=(*STANDARD, *EXTRA), default=UNITTA_ORDER, metavar="NAME", help=about)
-    add("--severity", type=int, choices=range(1, 6), default=5)
-    add("--samples", type=positive, help="a stream's length (default: as many as one corruption has photos)")
+    add("--samples", type=positive, help="a stream's length (default: as many as one domain has photos)")
     add("--batch-size", type=positive, default=16, help="default: 16; the paper has 64")
     add("--seeds", nargs="+", type=int, default=[0])
     for factor in fields(Factors):
@@ -65,7 +77,8 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if (args.samples or 0) + args.clean_after > MOST_SAMPLES:
         parser.error(f"a stream has at most {MOST_SAMPLES:,} images")
     args.settings = list(dict.fromkeys(setting for name in args.settings for setting in GROUPS.get(name, [name])))
-    args.seeds, args.corruptions = (list(dict.fromkeys(values)) for values in (args.seeds, args.corruptions))
+    for name in vars(args).keys() & {"seeds", "corruptions"}:
+        setattr(args, name, list(dict.fromkeys(getattr(args, name))))
     return args
 
 
@@ -101,20 +114,22 @@ class Subject:
 
     name: str
     load: Callable[[SwiTTAConfig], SwiTTAWrapper]  # a fresh copy, on the CPU
-    clean: Callable[[], Any] | None  # what to calibrate on, if the user named any
+    clean: Callable[[], Iterable[Image.Image]] | None  # what to calibrate on, if the user named any
     clean_name: str | None
 
 
 class Benchmark:
     """Everything that can be refused is refused on building it, before the first image."""
 
-    def __init__(self, args: argparse.Namespace, subject: Subject, streams: Sequence[Stream]) -> None:
-        self.args, self.subject, self.accelerator = args, subject, launch.accelerator()
+    def __init__(self, args: argparse.Namespace, subject: Subject, streams: Sequence[Stream], data: str) -> None:
+        self.args, self.subject, self.data, self.accelerator = args, subject, data, launch.accelerator()
         self.banked = launch.bank_method(args)
         base = subject.load(SwiTTAConfig())
-        self.processor = base.image_processor
+        self.processor, self.channels = base.image_processor, backbone_for(base.model).channels
         self.base = base if base.is_calibrated or subject.clean else None
         self.variants = list(self._variants(base))
+        if "recentre" in args.methods and subject.clean is None:
+            raise ValueError("recentre needs the mean features of clean photos. Name some with --source.")
         for _, method, settings in self.variants:
             if method in methods.OURS and subject.clean is None:
                 if not subject.load(SwiTTAConfig(**settings)).is_calibrated:
@@ -141,7 +156,7 @@ class Benchmark:
     def _job(self, title: str, method: str, settings: Mapping[str, Any], stream: Stream) -> Job:
         args = self.args
         pass_ = (self.subject.name, args.batch_size, self.accelerator.mixed_precision, args.attention)
-        own: object = self.subject.clean_name if method in methods.OURS else None
+        own: object = self.subject.clean_name if method in (*methods.OURS, "recentre") else None
         if ".py:" in method:
             own = Path(method.rpartition(":")[0]).read_bytes()
         name = launch.job_name(method.rpartition(":")[2], pass_, stream.identity, settings, own)
@@ -154,7 +169,7 @@ class Benchmark:
         return wrapper
 
     def _convert(self, image: Image.Image) -> Tensor:
-        return preprocess(self.processor, image).to(self.accelerator.device)
+        return preprocess(self.processor, image, self.channels).to(self.accelerator.device)
 
     def run(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -194,6 +209,10 @@ class Benchmark:
         with self.accelerator.autocast():
             if isinstance(method, methods.SwiTTA) and self.subject.clean:
                 method.wrapper.calibrate(self.subject.clean())
+            for refiner in others:
+                if isinstance(refiner, methods.Recentre) and self.subject.clean:
+                    batches = batched(map(self._convert, self.subject.clean()), self.args.batch_size)
+                    refiner.calibrate(torch.cat([method(pixels) for pixels in batches]))
             own, refined = classification.run(method, refiners, stream, self._convert, self.args.batch_size, progress)
         for name, trace in {**refined, leader.name: own}.items():
             (place / name).mkdir(parents=True, exist_ok=True)
@@ -212,7 +231,7 @@ class Benchmark:
             if self.subject.clean:
                 self.base.calibrate(self.subject.clean())
             space = self.base._keeper.state.calibrated().space
-        classification_report.publish(args, self.accelerator, self.subject.name, outcomes, space, bank)
+        classification_report.publish(args, self.accelerator, self.subject.name, self.data, outcomes, space, bank)
 
 
 def _read(job_folder: Path) -> Trace:

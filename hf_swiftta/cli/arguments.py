@@ -6,6 +6,8 @@ import argparse
 import json
 from typing import Any
 
+import torch
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -13,10 +15,30 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, got {text!r}")
+    return int(text)
+
+
+def points(text: str) -> float:
+    if not -100 <= float(text) <= 100:
+        raise argparse.ArgumentTypeError(f"expected percentage points from -100 to 100, got {text!r}")
+    return float(text)
+
+
 def share(text: str) -> float:
     if not 0 <= float(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a share from 0 to below 1, got {text!r}")
     return float(text)
+
+
+def device(name: str | None) -> torch.device:
+    """What `--device` names, if it can be used. By default, a CUDA GPU if there is one."""
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"Cannot use --device {name}: {error}") from error
 
 
 def field_value(text: str) -> tuple[str, Any]:

@@ -9,15 +9,14 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from .. import __version__
+from ..evaluation.orders import ORDERS
 from ..hub import card, folder, loading, manifest, remote
 from ..hub.format import Package
 from ..processors import resized
 from ..wrapper import SwiTTAWrapper
-from . import run
-from .arguments import field_value, positive
+from . import evaluate, run
+from .arguments import device, field_value, points, positive, seed
 
 
 def parser() -> argparse.ArgumentParser:
@@ -64,6 +63,23 @@ def parser() -> argparse.ArgumentParser:
     add("--save-every", type=positive, default=1000, metavar="FRAMES", help="between saves (default: 1000)")
     sub.set_defaults(act=_run)
 
+    sub = command("evaluate", "measure what adaptation gains on your own data; write results and a report", model)
+    add = sub.add_argument
+    about = "<class>/ or <domain>/<class>/ folders, a CSV of files and labels, images/ with masks/, or a `datasets` set"
+    add("data", metavar="DATA", help=about)
+    add("-o", "--output", type=Path, default=Path("swiftta-evaluation"), help="a folder (default: %(default)s)")
+    add("--overwrite", action="store_true", help="replace an earlier evaluation in --output")
+    add("--masks", type=Path, metavar="FOLDER", help="the masks, if DATA is a folder of images alone")
+    add("--twins", type=Path, metavar="FOLDER", help="with no labels: score against the answers for these clean twins")
+    add("--split", help="of a `datasets` set that has several")
+    add("--calibrate", metavar="CLEAN", help="calibrate on this folder first")
+    add("--mode", choices=("adapt", "frozen"), default="adapt", help="frozen scores a bank as it is")
+    add("--order", choices=ORDERS, default="shuffled", help="runs are of one class (default: %(default)s)")
+    add("--seeds", nargs="+", type=seed, default=[0], metavar="SEED", help="a run for each, in an order of its own")
+    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
+    add("--min-gain", type=points, metavar="POINTS", help="exit with status 4 if the gain is less")
+    sub.set_defaults(act=_evaluate)
+
     sub = command("inspect", "check a bank's files and list its experts; the base model is not needed", hub)
     sub.add_argument("bank", metavar="BANK", help="a Hub id or a folder")
     sub.add_argument("--json", action="store_true", help="print the manifest")
@@ -89,12 +105,9 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _load(args: argparse.Namespace) -> SwiTTAWrapper:
-    try:
-        device = torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"Cannot use --device {args.device}: {error}") from error
+    place = device(args.device)
     where = {"revision": args.revision, "subfolder": args.subfolder, "base_model": args.base_model}
-    model = SwiTTAWrapper.from_pretrained(args.model, dtype=args.dtype, **where, **dict(args.set)).to(device)
+    model = SwiTTAWrapper.from_pretrained(args.model, dtype=args.dtype, **where, **dict(args.set)).to(place)
     if model.image_processor is None:
         raise ValueError(f"{args.model} has no image processor. Add the model's preprocessor_config.json to it.")
     if args.size:
@@ -113,8 +126,8 @@ def _calibrate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run(args: argparse.Namespace) -> int:
-    footage = run.prepare(args)
+def _ready(args: argparse.Namespace) -> SwiTTAWrapper:
+    """The model, calibrated and in its mode."""
     model = _load(args)
     if args.calibrate and model.experts:
         raise ValueError(f"{args.model} is calibrated and has experts. Leave out --calibrate.")
@@ -123,7 +136,17 @@ def _run(args: argparse.Namespace) -> int:
     if not model.is_calibrated and args.mode != "disabled":
         raise ValueError(f"{args.model} has no calibration. Add --calibrate FOLDER_OF_CLEAN_IMAGES.")
     model.mode = args.mode
-    return run.run(model, footage, args)
+    return model
+
+
+def _run(args: argparse.Namespace) -> int:
+    footage = run.prepare(args)
+    return run.run(_ready(args), footage, args)
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    data = evaluate.prepare(args)
+    return evaluate.run(_ready(args), data, args)
 
 
 def _inspect(args: argparse.Namespace) -> int:

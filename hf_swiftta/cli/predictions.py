@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..footage import Frame
 from ..outputs import Classification, Segmentation
 from ..palette import overlay
-from .footage import Frame
 
 PICTURE_FOLDERS = ("masks", "overlays")
 

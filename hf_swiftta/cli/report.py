@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import random
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from PIL import Image, ImageOps
+from PIL import Image
 
+from ..evaluation.alarms import alarms
+from ..evaluation.pages import render
 from ..experts.bank import ExpertSummary
+from ..footage import Frame
+from ..images import thumbnail
 from ..outputs import Classification, Segmentation
 from ..palette import distinct_colour
 from ..router import SOURCE
 from ..wrapper import SwiTTAWrapper
-from .footage import Frame
 
 SAMPLES = 6
 MOST_SPANS = 400  # of the timeline
@@ -75,7 +75,7 @@ class Report:
                 "number": frame.number,
                 "title": frame.title,
                 "answer": answer,
-                "pictures": [*map(_jpeg, pictures)],
+                "pictures": [*map(thumbnail, pictures)],
             }
             row.samples[slot : slot + 1] = [sample]
 
@@ -99,15 +99,12 @@ class Report:
         domains = [
             self._domain(route, experts.get(route)) for route in sorted(self.rows, key=lambda r: (r == NOVEL, r))
         ]
-        template = jinja2.Template(
-            Path(__file__).with_name("report.html.jinja").read_text("utf-8"),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-        )
-        page = template.render(
+        return render(
+            Path(__file__).with_name("report.html.jinja"),
             **self.names,
             mode=self.model.mode,
             ending=ending,
+            alarms=alarms(map(vars, experts.values())),
             frames=self.frames,
             spans=len(self.spans),
             domains=domains,
@@ -115,7 +112,6 @@ class Report:
             skipped=self.skipped,
             skips=self.skips,
         )
-        return page.encode("utf-8", "backslashreplace")
 
     def _domain(self, route: int, expert: ExpertSummary | None) -> dict[str, Any]:
         row = self.rows[route]
@@ -142,6 +138,10 @@ def _verdict(route: int, expert: ExpertSummary | None, closed: float | None) -> 
         return "These fit neither clean images nor any expert, so the base model served them."
     if expert is None:
         return "The base model served these: they look clean, or came before their domain had an expert."
+    if expert.withdrawn:
+        return f"Withdrawn: it no longer serves. {expert.alarm or ''}".strip()
+    if expert.alarm:
+        return expert.alarm
     if expert.rollbacks:
         return f"Rollbacks: {expert.rollbacks}. Its gap grew while it learnt, so it was put back. Check its frames."
     if expert.steps < FEW_STEPS:
@@ -151,11 +151,3 @@ def _verdict(route: int, expert: ExpertSummary | None, closed: float | None) -> 
     if closed < 0:
         return "Its gap has grown. Check its frames, and consider dropping it."
     return "It has closed much of its gap." if closed >= 0.5 else "It has closed part of its gap."
-
-
-def _jpeg(image: Image.Image) -> str:
-    buffer = io.BytesIO()
-    ImageOps.pad(image.reduce(max(1, min(image.size) // 300)), (200, 150), color="white").save(
-        buffer, "JPEG", quality=80
-    )
-    return base64.b64encode(buffer.getvalue()).decode()

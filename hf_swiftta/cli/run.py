@@ -14,9 +14,10 @@ from typing import Any
 from tqdm import tqdm
 
 from ..backbones.base import CLASSIFICATION
+from ..evaluation.alarms import alarms
+from ..footage import Footage, open_footage
 from ..hub.folder import write_atomically
 from ..wrapper import SwiTTAWrapper
-from .footage import Footage, open_footage
 from .predictions import PICTURE_FOLDERS, Predictions
 from .report import Report
 
@@ -102,6 +103,10 @@ def run(model: SwiTTAWrapper, footage: Footage, args: argparse.Namespace) -> int
             save(ending)
 
     unread = f", {report.skipped} unreadable" if report.skipped else ""
-    counts = f"Frames: {predictions.rows}{unread}. Experts: {len(model.experts)}."
+    withdrawn = sum(expert.withdrawn for expert in model.experts)
+    idle = f", {withdrawn} withdrawn" if withdrawn else ""
+    counts = f"Frames: {predictions.rows}{unread}. Experts: {len(model.experts)}{idle}."
+    for alarm in alarms(map(vars, model.experts)):
+        print(printable(alarm))
     print(*filter(None, [counts, ending, f"See {args.output / 'report.html'}"]))
     return 128 + stops[0] if stops else SKIPPED if report.skipped else 0

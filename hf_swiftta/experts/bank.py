@@ -48,6 +48,8 @@ class ExpertSummary:
     rollbacks: int
     pinned: bool
     merged: tuple[int, ...]
+    withdrawn: bool = False
+    alarm: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,20 @@ from typing import Any
 from ...backbones import backbone_for
 from ...config import SwiTTAConfig, resolve
 from ...wrapper import SwiTTAWrapper
+from .autocontrast import AutoContrast
 from .base import Method
 from .bn import BatchStatistics
 from .cotta import CoTTA
 from .lame import LAME
 from .ours import CFAAlone, Source, SwiTTA
+from .recentre import Recentre
 from .roid import ROID
 from .sar import SAR
 from .tent import Tent
 
 BASELINES: dict[str, type[Method]] = {
     "source": Source,
+    "autocontrast": AutoContrast,
     "bn": BatchStatistics,
     "tent": Tent,
     "sar": SAR,
@@ -35,7 +38,7 @@ OURS: dict[str, Callable[..., SwiTTAConfig]] = {
     "swiftta-paper": SwiTTAConfig.paper,
 }
 #: These only rework the unadapted model's logits and features, so they share its pass.
-REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone}
+REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone, "recentre": Recentre}
 
 #: By the kind of backbone, where a method's best setting is not its paper's. `docs/results.md` has the search.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {

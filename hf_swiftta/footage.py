@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import av
 from PIL import Image
 
-from ..images import MAX_PIXELS, is_image_name, list_images, load_image
+from .images import MAX_PIXELS, is_image_name, list_images, load_image
+
+VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,55 @@ class Video:
         )
 
     def frames(self, skip: Callable[[str], None]) -> Iterator[Frame]:
+        for number, frame in enumerate(self.decoded(skip)):
+            yield Frame(self.path.name, number, frame.time, upright(frame), f"{number:06d}")
+
+    def decoded(self, skip: Callable[[str], None]) -> Iterator[av.VideoFrame]:
         number = 0
         with self._open() as container:
             try:
                 for frame in container.decode(video=0):
-                    image = frame.to_image().rotate(frame.rotation, expand=True)
-                    yield Frame(self.path.name, number, frame.time, image, f"{number:06d}")
+                    yield frame
                     number += 1
             except av.FFmpegError as error:
                 skip(f"Cannot read {self.path} from frame {number} on: {error}")
+
+
+def upright(frame: av.VideoFrame) -> Image.Image:
+    return frame.to_image().rotate(frame.rotation, expand=True)
+
+
+class Playhead:
+    """Videos' frames by number, with one video open at a time. To go back is to decode from the start again."""
+
+    def __init__(self) -> None:
+        self.video: Video | None = None
+        self.frames: Iterator[av.VideoFrame] = iter(())
+        self.position = 0
+
+    def images(self, path: Path) -> list[Callable[[], Image.Image]]:
+        """What reads each frame of a video. A damaged video is refused here."""
+        video = Video(path)
+        if not (count := sum(1 for _ in video.decoded(_refuse))):
+            raise ValueError(f"{path} holds no frames.")
+        return [partial(self._image, video, number) for number in range(count)]
+
+    def _image(self, video: Video, number: int) -> Image.Image:
+        if video is not self.video or number < self.position:
+            self.video, self.frames, self.position = video, video.decoded(_refuse), 0
+        frame = next(itertools.islice(self.frames, number - self.position, None), None)
+        if frame is None:
+            raise ValueError(f"{video.path} has changed while it was read: it has no frame {number} any more.")
+        self.position = number + 1
+        return upright(frame)
+
+
+def _refuse(message: str) -> None:
+    raise ValueError(message)
+
+
+def is_video_name(name: str) -> bool:
+    return not name.startswith(".") and Path(name).suffix.lower() in VIDEO_SUFFIXES
 
 
 Footage = Pictures | Video

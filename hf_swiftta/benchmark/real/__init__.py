@@ -1,0 +1,1 @@
+"""Real shift: styles under a head of one's own, low light, clips and fixed cameras. `recipes/real.py` runs it."""

@@ -1,0 +1,208 @@
+"""One model on the real streams: the baselines, which are cached, and our method, timed against plain passes."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ...config import SwiTTAConfig
+from ...evaluation.subject import Subject
+from ...hub.fingerprint import Fingerprint
+from ...outputs import mask_at
+from ...processors import settings_of
+from ...wrapper import SwiTTAWrapper
+from ..methods.autocontrast import autocontrast
+from ..methods.base import logits_of
+from ..methods.recentre import Recentre
+from . import head, scores
+from .cache import Cache
+from .reels import Reel
+from .streams import Stream
+
+
+@dataclass(frozen=True)
+class Options:
+    fields: Mapping[str, Any]  # of `SwiTTAConfig`
+    dtype: str | None
+    device: torch.device
+    attention: str | None
+    batch_size: int | None
+    time_every: int
+    resume: bool  # whether our own finished passes are reused, as the baselines' always are
+
+
+class Runner:
+    def __init__(self, name: str, options: Options, cache: Cache, source: Reel | None) -> None:
+        self.name, self.options, self.cache, self.source = name, options, cache, source
+        self.base = self._subject(self._load())
+        weights = Fingerprint.of(self.base.model.model)
+        precision = (self.base.model.dtype, options.device.type, options.attention)
+        self.identity = (
+            weights.signs,
+            weights.magnitudes.tolist(),
+            settings_of(self.base.model.image_processor),
+            precision,
+        )
+        self._headed: tuple[str, Subject, Tensor] | None = None
+        self._calibrated: tuple[object, Subject] | None = None
+
+    def _load(self) -> SwiTTAWrapper:
+        model = SwiTTAWrapper.from_pretrained(self.name, dtype=self.options.dtype, **self.options.fields)
+        if self.options.attention:
+            model.model.set_attn_implementation(self.options.attention)
+        return model.to(self.options.device)
+
+    def _subject(self, model: SwiTTAWrapper) -> Subject:
+        return Subject(model, self.options.batch_size)
+
+    def check(self, stream: Stream) -> None:
+        """Refuse now what would fail later."""
+        if stream.calibration is None and not self.base.model.is_calibrated and self.source is None:
+            raise ValueError(f"No calibration ships for {self.name}. Name clean photos with --source.")
+        if not isinstance(stream.truth, Reel) and stream.own_head is None:
+            highest, classes = max(map(max, stream.truth)), len(self.base.names.labels)
+            if highest >= classes:
+                raise ValueError(f"{stream.name} is labelled with class {highest}, but {self.name} has {classes}.")
+
+    def run(self, stream: Stream) -> list[dict[str, Any]]:
+        """The stream's rows of the table."""
+        subject, identity, clean = self.base, (self.identity, None), None
+        if stream.calibration is not None and stream.own_head is not None:
+            subject, clean = self._with_own_head(stream.calibration, torch.tensor(stream.own_head))
+            identity = (self.identity, (stream.calibration.about, stream.own_head))  # type: ignore[assignment]
+
+        def plain(reel: Reel) -> Tensor:
+            made = self.cache.get("plain", (identity, reel.about), lambda: self._plain(subject, reel, stream.name))
+            return made["kept"]
+
+        order = torch.arange(len(stream.reel)) if stream.order is None else torch.from_numpy(stream.order)
+        unadapted = plain(stream.reel)[order]
+        kept = {"unadapted": unadapted, "autocontrast": plain(stream.reel.changed(autocontrast))[order]}
+        if subject.classifies and (source := stream.calibration or self.source):
+            recentre = Recentre()
+            recentre.calibrate(plain(source) if clean is None else clean)
+            kept["recentre"] = recentre(unadapted)
+        twins = plain(stream.truth)[order] if isinstance(stream.truth, Reel) else None
+
+        calibration = stream.calibration or (None if subject.model.is_calibrated else self.source)
+        own = (asdict(subject.model.swiftta_config), subject.batch_size, calibration and calibration.about)
+        ours = self.cache.get(
+            "ours",
+            (identity, self.name, stream.reel.about, order.tolist(), own),
+            lambda: self._adapt(self._calibrated_on(subject, calibration), stream, order.tolist()),
+            reuse=self.options.resume,
+        )
+        kept |= {name: ours[name] for name in ("before_cfa", "ours")}
+        facts = json.loads(ours["facts"].numpy().tobytes())
+        return [{"model": self.name, **row, **facts} for row in scores.rows(stream, order.numpy(), kept, twins)]
+
+    def _with_own_head(self, photos: Reel, labels: Tensor) -> tuple[Subject, Tensor]:
+        """A copy of the model with a head fitted on the photos, and its logits for them."""
+        if self._headed is None or self._headed[0] != photos.about:
+
+            def fit() -> dict[str, Tensor]:
+                batches = _batches(self.base, photos, "fitting the head")
+                features = head.head_inputs(self.base.model.model, self.base.unadapted, batches)
+                fitted = head.fitted(features, labels)
+                return fitted | {"logits": features @ fitted["weight"].T + fitted["bias"]}
+
+            fitted, loaded = self.cache.get("head", (self.identity, photos.about, labels.tolist()), fit), self._load()
+            head.install(loaded.model, fitted["weight"], fitted["bias"])
+            config = SwiTTAConfig(**self.options.fields)
+            model = SwiTTAWrapper(loaded.model, config, image_processor=loaded.image_processor)
+            self._headed = photos.about, self._subject(model), fitted["logits"]
+        return self._headed[1:]
+
+    def _calibrated_on(self, subject: Subject, reel: Reel | None) -> Subject:
+        """The latest calibration is kept, since neighbouring streams share one."""
+        if reel is None:
+            return subject
+        if self._calibrated is None or self._calibrated[0] != (subject, reel.about):
+            model = subject.fresh()
+            frames = reel.part(slice(None, None, -(-len(reel) // 512) or 1)).frames
+            model.calibrate((frame() for frame in tqdm(frames, "calibrating", leave=False)), reset=True)
+            self._calibrated = (subject, reel.about), self._subject(model)
+        return self._calibrated[1]
+
+    def _plain(self, subject: Subject, reel: Reel, title: str) -> dict[str, Tensor]:
+        batches = _batches(subject, reel, f"{title}, a baseline")
+        return {"kept": torch.cat([_kept(subject.unadapted(pixels), pixels) for pixels in batches])}
+
+    def _adapt(self, subject: Subject, stream: Stream, order: list[int]) -> dict[str, Tensor]:
+        model, ours, plain = subject.fresh(), Stopwatch(self.options.device), Stopwatch(self.options.device)
+        before_cfa, after_cfa, routes = [], [], []
+        started_with = {number for expert in model.experts for number in (expert.id, *expert.merged)}
+
+        @torch.no_grad()
+        def forward(pixels: Tensor) -> Tensor:
+            return logits_of(model.model, pixels)
+
+        reel = Reel([stream.reel.frames[index] for index in order], "")
+        for number, batch in enumerate(_batches(subject, reel, stream.name)):
+            pixels = batch.to(model.device, model.dtype)
+            if number == 0:  # the first call of a shape builds its kernels
+                forward(pixels)
+            if number % self.options.time_every == 0:
+                plain.time(forward, pixels)
+            out = ours.time(model, pixels)
+            before_cfa.append(_kept(out.frame_logits, pixels))
+            after_cfa.append(_kept(out.logits, pixels))
+            routes += out.expert_ids.tolist()
+        known = {*routes, *(number for expert in model.experts for number in (expert.id, *expert.merged))}
+        facts = {
+            "experts_founded": len(known - started_with - {0}),
+            "experts_withdrawn": sum(expert.withdrawn for expert in model.experts),
+            "share_served_by_experts": float(np.mean(np.array(routes) != 0)),
+            "cost": ours.per_image / plain.per_image,
+            "plain_seconds_per_image": plain.per_image,
+            "experts": [asdict(expert) for expert in model.experts],
+            "config": asdict(model.swiftta_config),
+        }
+        text = torch.frombuffer(bytearray(json.dumps(facts), "ascii"), dtype=torch.uint8)
+        return {
+            "before_cfa": torch.cat(before_cfa),
+            "ours": torch.cat(after_cfa),
+            "routes": torch.tensor(routes),
+            "facts": text,
+        }
+
+
+class Stopwatch:
+    """Times model calls alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.seconds, self.images = device, 0.0, 0
+
+    def time(self, call: Callable[[Tensor], Any], pixels: Tensor) -> Any:
+        start = self._now()
+        result = call(pixels)
+        self.seconds, self.images = self.seconds + self._now() - start, self.images + len(pixels)
+        return result
+
+    def _now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    @property
+    def per_image(self) -> float:
+        return self.seconds / self.images
+
+
+def _batches(subject: Subject, reel: Reel, title: str) -> Iterator[Tensor]:
+    return subject.batches(frame() for frame in tqdm(reel.frames, title, unit="image", leave=False))
+
+
+def _kept(logits: Tensor, pixels: Tensor) -> Tensor:
+    """A classifier's logits, (images, classes), or a segmenter's masks at its input's size, (images, H, W)."""
+    if logits.ndim == 2:
+        return logits.float().cpu()
+    return torch.stack([mask_at(own, (pixels.shape[2], pixels.shape[3])) for own in logits])

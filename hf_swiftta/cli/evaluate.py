@@ -1,0 +1,51 @@
+"""`swiftta evaluate`: what it checks first, what it prints, and how it ends."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..evaluation import report, sets
+from ..evaluation.alarms import alarms_of_runs
+from ..evaluation.results import ARMS
+from ..evaluation.run import evaluate
+from ..hub.card import table
+from ..wrapper import SwiTTAWrapper
+from .run import printable
+
+TOO_LITTLE_GAIN = 4  # the exit status
+
+
+def prepare(args: argparse.Namespace) -> Any:
+    """Check the output and find the data, before the model is loaded."""
+    if blocking := next((path for path in (args.output, *args.output.parents) if path.is_file()), None):
+        raise ValueError(f"{blocking} is a file, so {args.output} cannot be the folder for the results.")
+    earlier = [name for name in (report.RESULTS, report.PAGE) if (args.output / name).exists()]
+    if earlier and not args.overwrite:
+        raise ValueError(f"{args.output} already holds {earlier[0]}. Choose another --output, or pass --overwrite.")
+    return sets.named(args.data, args.split)
+
+
+def run(model: SwiTTAWrapper, data: Any, args: argparse.Namespace) -> int:
+    passed_on = {name: vars(args)[name] for name in ("masks", "twins", "order", "seeds", "batch_size")}
+    evaluation = evaluate(model, data, **passed_on, show_progress=True)
+    report.write(args.output, evaluation, args.model, Path(args.data).resolve().name)
+    results = evaluation.results
+    rows = [_row(*row) for row in [("All", results["overall"]), *report.extremes(results["domains"])]]
+    header = ["", "Images", "Unadapted", "Before CFA", "Adapted", "Gain (95% interval)"]
+    print(table(header, rows, escape=printable), end="\n\n")
+    for line in (*alarms_of_runs(results["runs"]), results["verdict"], f"See {args.output / report.PAGE}"):
+        print(printable(line))
+    gain = results["overall"]["gain"]["points"]
+    if args.min_gain is not None and round(gain, 9) < args.min_gain:
+        print(f"swiftta: the gain of {gain:+.2f} points is less than --min-gain {args.min_gain:g}.", file=sys.stderr)
+        return TOO_LITTLE_GAIN
+    return 0
+
+
+def _row(name: str, figures: Mapping[str, Any]) -> list[object]:
+    gain = "{points:+.1f} ({low:+.1f} to {high:+.1f})".format(**figures["gain"])
+    return [name, figures["images"], *(f"{figures[arm]:.1f}" for arm in ARMS), gain]

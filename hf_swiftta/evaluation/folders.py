@@ -1,0 +1,128 @@
+"""Data in folders: class folders, images with masks, and twins."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..footage import Playhead, is_video_name
+from ..images import is_image_name, is_label_name, list_files, list_images
+from .masks import MaskReader
+from .names import ClassNames
+from .samples import Sample, check_count, samples_in
+
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "leftimg8bit", "rgb_anon", "jpegimages")
+MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "gt", "gtfine", "segmentationclass")
+#: What sets a mask's name apart from its image's: by custom, in Cityscapes and in ACDC.
+_ROLE = re.compile(r"[_-](mask|label|gt|seg|leftImg8bit|rgb_anon|gt(Fine|Coarse)?_labelTrainIds)$", re.IGNORECASE)
+
+
+def _media(root: Path) -> list[Path]:
+    """Pictures and videos, relative to `root`."""
+    paths = list_files(root, lambda name: (is_image_name(name) and not is_label_name(name)) or is_video_name(name))
+    if not paths:
+        raise ValueError(f"{root} holds no images and no videos.")
+    check_count(len(paths), root)
+    return [path.relative_to(root) for path in paths]
+
+
+def class_folders(root: Path, find: ClassNames) -> list[Sample]:
+    """`<class>/*` or `<domain>/<class>/*`, whichever level has the model's class names. Deeper folders are searched."""
+    paths = _media(root)
+    if loose := [path for path in paths if len(path.parts) == 1]:
+        raise ValueError(
+            f"{root / loose[0]} lies in no class folder. Expected <class>/<image> or <domain>/<class>/<image>. "
+            "Images with no labels can be scored against their clean twins."
+        )
+
+    def fit(level: int) -> tuple[float, bool, int]:
+        names = {path.parts[level] for path in paths}
+        # Any number passes for a class id, so words are the better evidence.
+        return sum(bool(find.matches(n)) for n in names) / len(names), not all(map(str.isdecimal, names)), level
+
+    level = max((0, 1), key=fit) if all(len(path.parts) > 2 for path in paths) else 0
+    folders = dict.fromkeys(path.parts[: level + 1] for path in paths)
+    labels = {folder: find.find(folder[-1], str(root.joinpath(*folder))) for folder in folders}
+    playhead = Playhead()
+    return [
+        sample
+        for path in paths
+        for sample in samples_in(
+            root / path, path.as_posix(), playhead, labels[path.parts[: level + 1]], path.parts[0] if level else None
+        )
+    ]
+
+
+def unlabelled(root: Path, paths: Sequence[Path] | None = None) -> list[Sample]:
+    """A folder's pictures and frames. Its own folders are the domains."""
+    paths, playhead = _media(root) if paths is None else paths, Playhead()
+    nested = all(len(path.parts) > 1 for path in paths)
+    return [
+        sample
+        for path in paths
+        for sample in samples_in(root / path, path.as_posix(), playhead, domain=path.parts[0] if nested else None)
+    ]
+
+
+def images_and_masks(root: Path) -> tuple[Path, Path]:
+    """The two folders of a segmenter's data, by their customary names."""
+    folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
+    images, masks = ([folders[name] for name in names if name in folders] for names in (IMAGE_FOLDERS, MASK_FOLDERS))
+    if len(images) != 1 or len(masks) != 1:
+        raise ValueError(
+            f"A segmenter is scored on masks, so {root} must hold one images/ and one masks/ folder. Or give the "
+            "folder of images, and name that of the masks or the twins apart (--masks, --twins; masks=, twins=)."
+        )
+    return images[0], masks[0]
+
+
+def with_masks(images: Path, masks: Path, read: MaskReader) -> list[Sample]:
+    """Each image has the mask at the same path below `masks`, whatever the suffix."""
+    if images.resolve() == masks.resolve():
+        raise ValueError(f"The images and the masks need a folder each, but both are {images}.")
+    inside = masks.resolve().is_relative_to(images.resolve())
+    paths = [p for p in list_images(images) if not (inside and p.resolve().is_relative_to(masks.resolve()))]
+    check_count(len(paths), images)
+    partner = partners(masks, [path.relative_to(masks) for path in list_files(masks, is_image_name)], "mask")
+    samples = unlabelled(images, [path.relative_to(images) for path in paths])
+    found = [masks / partner(Path(sample.name)) for sample in samples]
+    return [replace(sample, mask=partial(read, path, str(path))) for sample, path in zip(samples, found, strict=True)]
+
+
+def with_twins(root: Path, clean: Path) -> tuple[list[Sample], list[Sample]]:
+    """A folder's samples, and the twin of each. Several domains' folders may share one folder of twins."""
+    if clean.resolve().is_relative_to(root.resolve()):
+        raise ValueError(f"The twins in {clean} would be among the images of {root}. Give two folders side by side.")
+    samples, partner = unlabelled(root), partners(clean, _media(clean), "twin")
+    names = {sample.name: partner(Path(sample.name)) for sample in samples}
+    twins = {(twin.name, twin.frame): twin for twin in unlabelled(clean, list(dict.fromkeys(names.values())))}
+    keys = [(names[sample.name].as_posix(), sample.frame) for sample in samples]
+    for sample, key in zip(samples, keys, strict=True):
+        if key not in twins:
+            raise ValueError(f"{root / sample.title} has no twin: {clean / key[0]} has no such frame.")
+    return samples, [twins[key] for key in keys]
+
+
+def partners(root: Path, paths: Sequence[Path], role: str) -> Callable[[Path], Path]:
+    """What finds an image's partner among `paths`: by its path, or by its path below its domain's folder."""
+
+    def key(path: Path) -> tuple[str, ...]:
+        return *path.parent.parts, _ROLE.sub("", path.stem)
+
+    index: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for path in paths:
+        index[key(path)].append(path)
+
+    def partner(image: Path) -> Path:
+        found = index.get(key(image)) or index.get(key(image)[1:])
+        if not found:
+            raise ValueError(f"{image} has no {role}: there is no {root / image.with_suffix('.*')}.")
+        if len(found) > 1 and image not in found:
+            raise ValueError(f"The {role} of {image} could be {root / found[0]} or {root / found[1]}. Remove one.")
+        return found[0] if len(found) == 1 else image
+
+    return partner

@@ -1,0 +1,71 @@
+"""One image with what is known about it, whatever it was read from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ..footage import Playhead, is_video_name
+from ..images import load_image
+
+MOST_IMAGES = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Nothing is read until it is asked for. A classifier's sample has a `label`, and a segmenter's a `mask`."""
+
+    name: str
+    image: Callable[[], Image.Image]
+    label: int | None = None
+    mask: Callable[[], np.ndarray] | None = None  # class ids, (height, width); negative where nothing counts
+    domain: str | None = None
+    clip: str | None = None  # frames of one clip stay together, and are not independent
+    frame: int | None = None  # its place in a video file
+
+    @property
+    def title(self) -> str:
+        return self.name if self.frame is None else f"{self.name}, frame {self.frame}"
+
+
+def samples_in(
+    path: Path,
+    name: str,
+    playhead: Playhead,
+    label: int | None = None,
+    domain: str | None = None,
+    clip: str | None = None,
+) -> Iterator[Sample]:
+    """A picture, or the frames of a video, which is a clip."""
+    if is_video_name(path.name):
+        for frame, image in enumerate(playhead.images(path)):
+            yield Sample(name, image, label, domain=domain, clip=clip or name, frame=frame)
+    else:
+        yield Sample(name, partial(load_image, path), label, domain=domain, clip=clip)
+
+
+def check_count(count: int, where: object) -> None:
+    if count > MOST_IMAGES:
+        raise ValueError(f"{where} holds more than {MOST_IMAGES:,} images. Evaluate a part of it.")
+
+
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    """Equal keys get equal numbers, from 0 in the order in which they first come."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
+
+
+def members(numbers: np.ndarray) -> dict[int, np.ndarray]:
+    """The places at which each number stands, in order."""
+    distinct, counts = np.unique(numbers, return_counts=True)
+    return dict(zip(distinct.tolist(), np.split(numbers.argsort(kind="stable"), counts.cumsum()[:-1]), strict=True))
+
+
+def scenes(samples: Sequence[Sample]) -> np.ndarray:
+    """A number for each clip, and for each picture that is in none."""
+    return numbered(index if s.clip is None else (s.domain, s.clip) for index, s in enumerate(samples))

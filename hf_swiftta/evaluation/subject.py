@@ -1,0 +1,58 @@
+"""The model under test, as an evaluation calls it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from ..backbones import backbone_for
+from ..backbones.base import CLASSIFICATION
+from ..images import batched
+from ..outputs import mask_at
+from ..processors import preprocess
+from ..wrapper import DEFAULT_STREAM, SwiTTAWrapper
+from .names import ClassNames
+
+
+def fork(model: SwiTTAWrapper) -> SwiTTAWrapper:
+    """A wrapper that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
+    other = copy.copy(model)
+    other._keeper = copy.copy(model._keeper)
+    other.mode = model.mode
+    return other
+
+
+class Subject:
+    """A wrapper as it stood when this was made. Nothing here changes that wrapper."""
+
+    def __init__(self, model: SwiTTAWrapper, batch_size: int | None = None) -> None:
+        if model.image_processor is None:
+            raise ValueError("This wrapper has no image processor to prepare images with. Set model.image_processor.")
+        if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+            raise ValueError(f"batch_size must be a whole number from 1, got {batch_size!r}.")
+        backbone = backbone_for(model.model)
+        self.model, self.channels, self.batch_size = fork(model), backbone.channels, batch_size or backbone.batch_size
+        self.names, self.classifies = ClassNames(backbone.labels), model.task == CLASSIFICATION
+        self.reduces_labels = bool(getattr(model.image_processor, "do_reduce_labels", False))
+
+    def fresh(self) -> SwiTTAWrapper:
+        """A wrapper for one run: with the experts, but with no memory of the last frames."""
+        model = fork(self.model)
+        model.reset(stream=DEFAULT_STREAM)
+        return model
+
+    def batches(self, images: Iterable[Image.Image]) -> Iterator[Tensor]:
+        pixels = (preprocess(self.model.image_processor, image, self.channels) for image in images)
+        return batched(pixels, self.batch_size)
+
+    def unadapted(self, pixels: Tensor) -> Tensor:
+        with self.model.disabled():
+            return self.model(pixels).logits
+
+    def answer(self, logits: Tensor, image: Image.Image) -> np.ndarray:
+        """One image's class, (), or its mask, (height, width)."""
+        return (logits.argmax().cpu() if self.classifies else mask_at(logits, (image.height, image.width))).numpy()

@@ -1,0 +1,60 @@
+"""The UniTTA benchmark on your own domains, classes and classifier. It takes the data of `swiftta evaluate`.
+
+accelerate launch recipes/own_data.py --data DOMAIN_FOLDERS --model MY_MODEL --source CLEAN_IMAGES --settings paper
+accelerate launch recipes/own_data.py --data labels.csv --model MY_BANK --methods autocontrast tent swiftta
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.benchmark import corpus, launch, unitta
+from hf_swiftta.evaluation import data, sets
+from hf_swiftta.evaluation.subject import Subject
+from hf_swiftta.images import list_images, load_image, spread
+
+
+def parse() -> argparse.Namespace:
+    parser = launch.parser(__doc__)
+    add = parser.add_argument
+    add("--data", required=True, help="<domain>/<class>/ or <class>/ folders, a CSV, or a `datasets` set")
+    add("--split", help="of a `datasets` set that has several")
+    add("--twins", type=Path, help="with no labels: score against the unadapted answers for these clean twins")
+    add("--domains", nargs="+", metavar="NAME", help="only these, in this continual order (default: all, as found)")
+    add("--model", required=True, help="a classifier or a bank: a Hub id or a folder")
+    add("--source", type=Path, help="clean images to calibrate on; no labels are needed")
+    add("--clean", type=Path, help="labelled clean images, for --clean-share and --clean-after: folders or a CSV")
+    unitta.add_flags(parser)
+    return unitta.parse(parser)
+
+
+def main() -> None:
+    args = parse()
+
+    def load(config: SwiTTAConfig) -> SwiTTAWrapper:
+        return SwiTTAWrapper.from_pretrained(args.model, config=config)
+
+    source, model = sets.named(args.data, args.split), Subject(load(SwiTTAConfig()))
+    if not model.classifies:
+        raise ValueError(f"{args.model} is not a classifier. For a segmenter, use `swiftta evaluate`.")
+    domains = corpus.by_domain(data.read(source, model, twins=args.twins))
+    if unknown := [name for name in args.domains or () if name not in domains]:
+        raise ValueError(f"{args.data} has no domain {unknown[0]!r}. Its domains are {list(domains)}.")
+    domains = {name: domains[name] for name in args.domains or domains}
+    clean = None
+    if args.clean:
+        (photos,) = corpus.by_domain([replace(s, domain=None) for s in data.read(args.clean, model)]).values()
+        clean = replace(photos, scenes=None if photos.scenes is None else -1 - photos.scenes)  # apart from the data's
+
+    paths = list(spread(list_images(args.source), 512)) if args.source else []
+    about = " ".join(f"{path.name} {path.stat().st_size}" for path in paths)
+    subject = unitta.Subject(args.model, load, (lambda: map(load_image, paths)) if paths else None, about)
+    streams = unitta.streams(args, lambda _: (domains, clean))
+    unitta.Benchmark(args, subject, streams, f"{args.data}: {len(domains)} domains").run()
+
+
+if __name__ == "__main__":
+    launch.run(main)

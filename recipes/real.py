@@ -1,0 +1,110 @@
+"""Real shift, against the unadapted model and two simple baselines: styles, low light, clips and fixed cameras.
+
+python recipes/real.py --styles PACS --low-light LOL --clips DAVIS --cameras VIDEOS --source PHOTOS --segmenter MODEL
+python recipes/real.py --data REAL --models microsoft/resnet-50 --streams low-light 'clips/*' --dtype bfloat16
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from hf_swiftta import SwiTTAConfig
+from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.real import scores, streams
+from hf_swiftta.benchmark.real.cache import Cache
+from hf_swiftta.benchmark.real.reels import Reel
+from hf_swiftta.benchmark.real.runner import Options, Runner
+from hf_swiftta.cli.arguments import device, field_value, positive, seed
+from hf_swiftta.images import list_images, spread
+
+MODELS = ["google/vit-base-patch16-224", "microsoft/resnet-50"]
+FOLDERS = {"styles": "styles", "low_light": "low_light", "clips": "clips", "cameras": "fixed_camera"}  # of --data
+
+
+def parse() -> argparse.Namespace:
+    parser = launch.parser(__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, help=f"stands for the next four flags: a folder with any of {', '.join(FOLDERS.values())}")
+    add("--styles", type=Path, help="PACS: <style>/<class>/*, with a style named photo")
+    add("--low-light", type=Path, help="LOL: low/ and high/, or dark/ and bright/")
+    add("--clips", type=Path, help="DAVIS: labels.json, and videos or JPEGImages/480p/<clip>/")
+    add("--cameras", type=Path, help="a video, or a folder of frames, for each fixed camera")
+    add(
+        "--source",
+        type=Path,
+        help="clean photos: for re-centring in low light and on clips, and a model with no calibration",
+    )
+    add("--models", nargs="*", default=MODELS, metavar="MODEL", help="classifiers, or none (default: %(default)s)")
+    add("--segmenter", metavar="MODEL", help="runs the cameras as well")
+    add("--streams", nargs="+", metavar="NAME", help="only these, such as low-light, styles/sketch or '*/night'")
+    about = f"take every N-th frame of a camera (default: so that {streams.MOST_CAMERA_FRAMES} are left at most)"
+    add("--every", type=positive, metavar="N", help=about)
+    add("--seed", type=seed, default=0, help="of the shuffling and the night's noise")
+    add(
+        "--set", action="extend", nargs="+", type=field_value, default=[], metavar="FIELD=VALUE", help="such as cfa=off"
+    )
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
+    add("--device", help="default: a CUDA GPU if there is one")
+    add("--attention", choices=("sdpa", "eager"), help="of a transformer; eager is faster on some CPUs in bf16")
+    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
+    add("--time-every", type=positive, default=4, metavar="N", help="time a plain pass on one batch in N (default: 4)")
+    add("--output", type=Path, default=Path("outputs/real"), help="default: %(default)s")
+    add("--resume", action="store_true", help="reuse our method's finished passes too, as the baselines' always are")
+    args = parser.parse_args()
+    for flag, name in FOLDERS.items():
+        if args.data and vars(args)[flag] is None and (args.data / name).is_dir():
+            setattr(args, flag, args.data / name)
+    if not any(vars(args)[flag] for flag in FOLDERS):
+        parser.error("name a data set: --styles, --low-light, --clips, --cameras, or --data with their folders in it")
+    return args
+
+
+def chosen(args: argparse.Namespace) -> list[streams.Stream]:
+    readers: dict[str, Callable[[Path], Iterator[streams.Stream]]] = {
+        "styles": lambda root: streams.styles(root, args.seed),
+        "low_light": streams.low_light,
+        "clips": lambda root: streams.clips(root, args.seed),
+        "cameras": lambda root: streams.cameras(root, args.every, args.seed),
+    }
+    found = [stream for flag, read in readers.items() if vars(args)[flag] for stream in read(vars(args)[flag])]
+    wanted = set()
+    for pattern in args.streams or ["*"]:
+        if not (own := {s for s in found if fnmatchcase(s.name, pattern) or fnmatchcase(s.name, f"{pattern}/*")}):
+            raise ValueError(f"No stream is named {pattern!r}. There are {', '.join(s.name for s in found) or 'none'}.")
+        wanted |= own
+    return [stream for stream in found if stream in wanted]
+
+
+def main() -> None:
+    args = parse()
+    SwiTTAConfig(**dict(args.set))  # refuses a bad field before anything is read
+    options = Options(
+        dict(args.set), args.dtype, device(args.device), args.attention, args.batch_size, args.time_every, args.resume
+    )
+    source = Reel.of_pictures(list(spread(list_images(args.source), 512))) if args.source else None
+    wanted, cache, jobs = chosen(args), Cache(args.output / "cache"), []
+    for name in dict.fromkeys(filter(None, [*args.models, args.segmenter])):
+        runner = Runner(name, options, cache, source)
+        jobs += [(runner, stream) for stream in wanted if runner.base.classifies or stream.segmented]
+    if not jobs:
+        raise ValueError("There is nothing to run: name --models, or a --segmenter with --cameras.")
+    for runner, stream in jobs:
+        runner.check(stream)
+
+    records: list[dict[str, Any]] = []
+    for runner, stream in jobs:
+        records += (rows := runner.run(stream))
+        errors = ", ".join(f"{name} {error:.1f}" for name, error in rows[0]["errors"].items())
+        print(f"{runner.name}, {stream.name}: {errors}", file=sys.stderr)
+        launch.write_run(args, options.device, {}, {"runs": records}, scores.report(records))
+    print(scores.report(records))
+    print(f"\nThe table and results.json are in {args.output}")
+
+
+if __name__ == "__main__":
+    launch.run(main)
