@@ -41,11 +41,15 @@ def desk(tmp_path, monkeypatch):
     model.calibrate(picture_folder(tmp_path / "clean", clean(100)))
     model.save_pretrained("google/vit-base-patch16-224")
     picture_folder(tmp_path / "frames", noisy(40))
+    for label in range(2):
+        picture_folder(tmp_path / "labelled" / str(label), noisy(8, label))
     for name, image in zip(("frame", "gate", "dock"), pictures(noisy(3, 1)), strict=True):
         image.save(f"{name}.jpg")
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/quick-start.md", "docs/deployment.md", "docs/api.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/quick-start.md", "docs/deployment.md", "docs/evaluate.md", "docs/api.md"]
+)
 def test_a_pages_snippets_run(desk, name):
     names = {}
     for block in blocks(ROOT / name, "python"):

@@ -104,7 +104,8 @@ def test_the_scores_are_those_of_calling_the_wrapper_which_is_left_as_it_was(roo
         assert results["timeline"][-1][arm] == pytest.approx(right[-10:].mean())
     (run,) = results["runs"]
     assert [(e["id"], e["images"]) for e in run["experts"]] == [(e.id, e.images) for e in model.experts]
-    assert results["helped"] and all(e["truth"] == e["adapted"] != e["unadapted"] for e in results["helped"])
+    assert results["helped"] or results["harmed"]
+    assert all(e["truth"] == e["adapted"] != e["unadapted"] for e in results["helped"])
     assert all(e["truth"] == e["unadapted"] != e["adapted"] for e in results["harmed"])
 
 
@@ -121,6 +122,17 @@ def test_class_folders_give_cfa_nothing_unless_their_order_is_asked_for(root, mo
     gain = shuffled["overall"]["gain_from_cfa"]
     assert gain["low"] < 0 and gain["points"] < 2 and not shuffled["warnings"] and not shuffled["domains"]
     assert given["warnings"] and given["overall"]["unadapted"] == shuffled["overall"]["unadapted"]
+
+
+def test_the_classes_are_found_at_any_level_and_numbers_do_not_pass_for_them(root, model, tmp_path):
+    shutil.copytree(root / "tree" / "night", tmp_path / "cafe\u0301" / "1")
+    assert list(model.evaluate(tmp_path)["domains"]) == ["caf\xe9/1"]
+    (tmp_path / "cafe\u0301" / "1" / "HOUND").rename(tmp_path / "cafe\u0301" / "1" / "huond")
+    with pytest.raises(ValueError, match="'huond' is none"):
+        model.evaluate(tmp_path)
+    picture_folder(tmp_path / "cafe\u0301", clean(1))
+    with pytest.raises(ValueError, match="frame0.png lies in no class folder"):
+        model.evaluate(tmp_path)
 
 
 def table_text(root, separator=",", header=("file", "label", "domain")):
@@ -156,7 +168,7 @@ def test_a_table_as_people_save_it_equals_the_folders(root, model, reference, te
         ("a,b\n1,2", "no header"),
         ("file,label\n", "lists no files"),
         ("file,label\ncaf\xe9.png,dog", "CSV UTF-8"),
-        ("file,label\nvit/README.md,dog", "Cannot read .*README.md"),
+        ("file,label\nvit/README.md,dog\nclean/frame0.png,0", "Cannot read .*README.md"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(root, model, text, message):

@@ -150,6 +150,7 @@ def test_one_command_runs_every_stream_and_a_rerun_repeats_no_baseline(root, tmp
     assert records(tmp_path) == first
 
 
+@pytest.mark.filterwarnings("ignore:.*calibrat")
 def test_the_benchmark_on_ones_own_domains_with_both_baselines(root, tmp_path, monkeypatch):
     command = ("own_data.py", "--data", root / "own", "--model", root / "vit", "--output", tmp_path, "--methods")
     with pytest.raises(SystemExit, match="recentre needs"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,31 +30,29 @@ def _media(root: Path) -> list[Path]:
     return [path.relative_to(root) for path in paths]
 
 
-def class_folders(root: Path, find: ClassNames) -> list[Sample]:
-    """`<class>/*` or `<domain>/<class>/*`, whichever level has the model's class names. Deeper folders are searched."""
+def class_folders(root: Path, names: ClassNames) -> list[Sample]:
+    """The classes are the level of folders that has the model's names, and the folders above them are the domains."""
     paths = _media(root)
-    if loose := [path for path in paths if len(path.parts) == 1]:
+
+    def fit(level: int) -> tuple[int, int, int]:
+        files = Counter(path.parts[level] for path in paths if len(path.parts) > level + 1)
+        known = {name: count for name, count in files.items() if names.matches(name)}
+        # Any number passes for a class id, be it a severity or a camera's, so words are the better evidence.
+        return sum(count for name, count in known.items() if not name.isdecimal()), sum(known.values()), files.total()
+
+    level = max(reversed(range(max(1, *(len(path.parts) - 1 for path in paths)))), key=fit)
+    if loose := next((path for path in paths if len(path.parts) <= level + 1), None):
         raise ValueError(
-            f"{root / loose[0]} lies in no class folder. Expected <class>/<image> or <domain>/<class>/<image>. "
+            f"{root / loose} lies in no class folder. Expected <class>/<image> or <domain>/<class>/<image>. "
             "Images with no labels can be scored against their clean twins."
         )
-
-    def fit(level: int) -> tuple[float, bool, int]:
-        names = {path.parts[level] for path in paths}
-        # Any number passes for a class id, so words are the better evidence.
-        return sum(bool(find.matches(n)) for n in names) / len(names), not all(map(str.isdecimal, names)), level
-
-    level = max((0, 1), key=fit) if all(len(path.parts) > 2 for path in paths) else 0
     folders = dict.fromkeys(path.parts[: level + 1] for path in paths)
-    labels = {folder: find.find(folder[-1], str(root.joinpath(*folder))) for folder in folders}
-    playhead = Playhead()
-    return [
-        sample
-        for path in paths
-        for sample in samples_in(
-            root / path, path.as_posix(), playhead, labels[path.parts[: level + 1]], path.parts[0] if level else None
-        )
-    ]
+    labels = {folder: names.find(folder[-1], str(root.joinpath(*folder))) for folder in folders}
+    playhead, samples = Playhead(), list[Sample]()
+    for path in paths:
+        label, domain = labels[path.parts[: level + 1]], "/".join(path.parts[:level]) or None
+        samples += samples_in(root / path, path.as_posix(), playhead, label, domain)
+    return samples
 
 
 def unlabelled(root: Path, paths: Sequence[Path] | None = None) -> list[Sample]:

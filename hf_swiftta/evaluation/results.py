@@ -79,7 +79,8 @@ def summary(
     else:
         metric = "mIoU against the clean twins" if against_twins else "mIoU"
         present = np.flatnonzero(runs[0].marks["unadapted"][:, 2].any(0)).tolist()
-        by_class = {label: figures.of(everything, slice(label, label + 1)) for label in present}
+        shown = np.any([marks[:, 1] > 0 for run in runs for marks in run.marks.values()], axis=0)  # true or predicted
+        by_class = {label: figures.of(everything[shown[:, label]], slice(label, label + 1)) for label in present}
         overall["pixel_accuracy"] = {arm: fmean(float(share_right(r.marks[arm].sum(0))) for r in runs) for arm in ARMS}
     domains = {samples[own[0]].domain: own for own in members(numbered(s.domain for s in samples)).values()}
     return {
@@ -109,7 +110,7 @@ def verdict(metric: str, overall: Mapping[str, Any]) -> str:
     elif gain["high"] < 0:
         finding = "Adaptation does harm"
     else:
-        finding = "Adaptation makes no clear difference"
+        finding = "Neither a gain nor a loss is proven"
     return (
         f"{finding} on these {overall['images']:,} images: {metric} goes from {overall['unadapted']:.1f}% to "
         f"{overall['adapted']:.1f}%, by {gain['points']:+.1f} points (95% interval {gain['low']:+.1f} to "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +43,7 @@ def samples_in(
     clip: str | None = None,
 ) -> Iterator[Sample]:
     """A picture, or the frames of a video, which is a clip."""
+    domain, clip = (text and unicodedata.normalize("NFC", text) for text in (domain, clip))  # a Mac splits accents off
     if is_video_name(path.name):
         for frame, image in enumerate(playhead.images(path)):
             yield Sample(name, image, label, domain=domain, clip=clip or name, frame=frame)
