@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import transformers
 from hub_stand_in import Hub, client_environment
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny import ROOT, clean, environment, noisy, pattern, picture_folder, recipe, saved_base, two_processes
 
 from hf_swiftta import SwiTTAWrapper
@@ -61,6 +61,17 @@ def flags(roads, output):
 def reference(roads):
     recipe("acdc.py", *flags(roads, roads / "reference"))
     return roads / "reference"
+
+
+def test_autocontrast_is_the_unadapted_model_on_retouched_frames(roads, tmp_path):
+    for path in shutil.copytree(roads / "acdc", tmp_path / "retouched").rglob("GP01*_rgb_anon.png"):
+        ImageOps.autocontrast(Image.open(path), cutoff=0.5, preserve_tone=True).save(path)
+    scores = []
+    for data, method in ((roads / "acdc", "autocontrast"), (tmp_path / "retouched", "source")):
+        common = ("--model", roads / "model", "--rounds", 1, "--output", tmp_path / method)
+        recipe("acdc.py", "--data", data, *common, "--methods", method)
+        scores += [run["miou"] for run in json.loads((tmp_path / method / "results.json").read_text())["runs"]]
+    assert scores[0] != scores[1] == scores[2]
 
 
 def test_acdc_leaves_tables_pictures_and_a_bank(reference):
