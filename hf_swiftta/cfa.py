@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .config import Settings
+from .scenes import ALIKE, SIDE
 
 #: One context per stream, the least recently used first.
 Contexts = Mapping[str, Tensor]
@@ -22,8 +24,14 @@ FORGETTING = 0.99
 # A model that is lost gives the same weak guess for every frame, which looks like a run. So a frame's
 # evidence counts by its top score to the power TRUST, and independence has a lead of DOUBT sure frames.
 TRUST, DOUBT = 2, 2
+LEAST_DOUBT = 5.0  # in nats. Among few classes, two sure frames agree by chance
 # The most, in nats, by which runs may lead independence, so that about ten sure changes of class undo any history.
 MOST_LEAD = 30.0
+# A stream's class shares are the mean of its last SHARE_MEMORY frames, which start from SHARE_PRIOR uniform ones.
+SHARE_MEMORY, SHARE_PRIOR = 500, 1
+# Well under FEW classes, the shares are known well enough to be the prior. Over many, most are still unseen, so the
+# prior is uniform. A chain must still foresee frames better than a guess that follows the shares by LEAST_HEED.
+FEW, LEAST_HEED = 30, 0.5
 
 
 class Aggregator(ABC):
@@ -31,13 +39,17 @@ class Aggregator(ABC):
         self.settings = settings
 
     def __call__(
-        self, contexts: Contexts, frames: Sequence[Tensor], streams: Sequence[str]
+        self, contexts: Contexts, frames: Sequence[Tensor], streams: Sequence[str], outlines: Tensor | None = None
     ) -> tuple[list[Tensor], Contexts]:
-        """Each frame's logits, (classes,), as log-probabilities in its stream's context; and the new contexts."""
+        """Each frame's logits, (classes,), as log-probabilities in its stream's context; and the new contexts.
+
+        With no `outlines`, every frame is a scene of its own.
+        """
         contexts, results = dict(contexts), []
-        for logits, stream in zip(frames, streams, strict=True):
+        outlines = torch.zeros(len(frames), SIDE**2) if outlines is None else outlines
+        for logits, stream, outline in zip(frames, streams, outlines, strict=True):
             alone = logits.float().log_softmax(0)
-            result, contexts[stream] = self.step(contexts.pop(stream, None), alone)
+            result, contexts[stream] = self.step(contexts.pop(stream, None), alone, outline)
             if len(contexts) > self.settings.max_streams:
                 del contexts[next(iter(contexts))]
             # A confident frame outranks its context, or a one-frame event could never show.
@@ -45,19 +57,19 @@ class Aggregator(ABC):
             results.append(alone if overruled and alone.max() > math.log(self.settings.cfa_protect) else result)
         return results, contexts
 
-    def preview(self, contexts: Contexts, streams: Sequence[str]) -> Callable[[Tensor], Tensor]:
+    def preview(self, contexts: Contexts, streams: Sequence[str]) -> Callable[[Tensor, Tensor], Tensor]:
         """A function that puts one batch of logits after another in context, on a private copy of the contexts."""
         names = iter(streams)
 
-        def in_context(logits: Tensor) -> Tensor:
+        def in_context(logits: Tensor, outlines: Tensor) -> Tensor:
             nonlocal contexts
-            results, contexts = self(contexts, logits.cpu().unbind(), [next(names) for _ in logits])
+            results, contexts = self(contexts, logits.cpu().unbind(), [next(names) for _ in logits], outlines)
             return torch.stack(results).to(logits.device)
 
         return in_context
 
     @abstractmethod
-    def step(self, context: Tensor | None, frame: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
         """One frame's log-probabilities, (classes,), in context; and the next context."""
 
     @abstractmethod
@@ -71,7 +83,7 @@ class Window(Aggregator):
     Log-probabilities stand in for logits: the two differ by a constant a frame, which softmax ignores.
     """
 
-    def step(self, context: Tensor | None, frame: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
         newest_first = frame[None] if context is None else torch.cat([frame[None], context])
         newest_first = newest_first[: self.settings.cfa_window]
         averages = (newest_first.cumsum(0) / torch.arange(1, len(newest_first) + 1)[:, None]).log_softmax(1)
@@ -81,32 +93,69 @@ class Window(Aggregator):
         return context.ndim == 2 and context.shape[1] == classes
 
 
+class Chains(NamedTuple):
+    """The filter's context, which is stored as these end to end."""
+
+    beliefs: Tensor  # (len(STAY), classes)
+    verdict: Tensor  # (classes,): the chains' mixture
+    shares: Tensor  # (classes,)
+    evidence: Tensor  # (2, len(STAY)): from frames that began a scene, and from those that continued one
+    frames: Tensor  # (): behind the shares
+    continued: Tensor  # (): whether the last frame did
+    outline: Tensor  # (SIDE ** 2,): of the last frame
+
+    @classmethod
+    def start(cls, classes: int) -> Chains:
+        even, zero = torch.full((classes,), 1 / classes), torch.zeros(())
+        return cls(even.expand(len(STAY), -1), even, even, torch.zeros(2, len(STAY)), zero, zero, torch.zeros(SIDE**2))
+
+    @classmethod
+    def unpacked(cls, context: Tensor | None, classes: int) -> Chains:
+        start = cls.start(classes)
+        if context is None:
+            return start
+        parts = context.split([part.numel() for part in start])
+        return cls(*(part.view(like.shape) for part, like in zip(parts, start, strict=True)))
+
+    def packed(self) -> Tensor:
+        return torch.cat([part.flatten() for part in self])
+
+
 class Filter(Aggregator):
     """The forward pass of a Markov chain in which the class stays with probability p, or is drawn anew.
 
-    Several p run side by side, weighed by how well each has foreseen recent frames. On independent
-    classes p = 0 wins, and that leaves a frame as it is. The context is (len(STAY), classes + 1):
-    each chain's belief, then its log-evidence.
+    Several p run side by side, weighed by how much better than the stream's own class shares each has
+    foreseen recent frames. So a stream that is merely lopsided shows no runs, p = 0 wins, and that leaves a
+    frame as it is. The weights are kept apart for frames that continue a scene and for those that begin one.
     """
 
-    def step(self, context: Tensor | None, frame: Tensor) -> tuple[Tensor, Tensor]:
-        classes = len(frame)
-        if context is None:
-            context = torch.cat([torch.full((len(STAY), classes), 1 / classes), torch.zeros(len(STAY), 1)], dim=1)
-        stay = torch.tensor(STAY)[:, None]
-        joint = (stay * context[:, :-1] + (1 - stay) / classes).log() + frame
-        likelihood = joint.logsumexp(1, keepdim=True)
-        belief = joint - likelihood
-        evidence = FORGETTING * context[:, -1:] + (TRUST * frame.max()).exp() * likelihood
-        evidence = evidence - evidence.max()
-        doubt = DOUBT * math.log(classes)
-        evidence[0].clamp_(min=-doubt - MOST_LEAD)
-        weights = (evidence + doubt * (stay == 0)).log_softmax(0)
-        return (belief + weights).logsumexp(0), torch.cat([belief.exp(), evidence], dim=1)
+    def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
+        classes, stay = len(frame), torch.tensor(STAY)[:, None]
+        last = Chains.unpacked(context, classes)
+        continues = int(last.outline @ outline > ALIKE)
+        beliefs = last.beliefs if continues == last.continued else last.verdict
+        heed, even = 1 / (1 + (classes / FEW) ** 4), torch.tensor(1 / classes)
+        prior, guess = even.lerp(last.shares, heed), even.lerp(last.shares, max(heed, LEAST_HEED))
+        beliefs, foreseen = beliefs / prior, frame.exp()
+        advantage = (beliefs * foreseen).sum(-1, keepdim=True) / (guess / prior * foreseen).sum()
+        beliefs = ((stay * beliefs + 1 - stay).log() + frame).log_softmax(1)
+
+        evidence, doubt = last.evidence.clone(), max(LEAST_DOUBT, DOUBT * math.log(classes))
+        own = FORGETTING * evidence[continues] + foreseen.max() ** TRUST * (stay * advantage + 1 - stay).log()[:, 0]
+        evidence[continues] = own - own.max()
+        evidence[continues, 0].clamp_(min=-doubt - MOST_LEAD)
+        result = (beliefs + (evidence[continues, :, None] + doubt * (stay == 0)).log_softmax(0)).logsumexp(0)
+
+        frames = (last.frames + 1).clamp(max=SHARE_MEMORY)
+        shares = last.shares.lerp(foreseen, 1 / (frames + SHARE_PRIOR))
+        now = Chains(beliefs.exp(), result.exp(), shares, evidence, frames, torch.tensor(float(continues)), outline)
+        return result, now.packed()
 
     def accepts(self, context: Tensor, classes: int) -> bool:
-        belief = context[..., :-1] if context.shape == (len(STAY), classes + 1) else None
-        return belief is not None and bool(((belief >= 0) & (belief <= 1.001)).all())
+        if context.shape != Chains.start(classes).packed().shape:
+            return False
+        chains = Chains.unpacked(context, classes)
+        return bool(chains.frames >= 0) and all(bool(((part >= 0) & (part <= 1.001)).all()) for part in chains[:3])
 
 
 def aggregator(settings: Settings) -> Aggregator | None:

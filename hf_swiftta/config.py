@@ -51,6 +51,8 @@ class SwiTTAConfig:
     separation: _Positive | None = None
     max_experts: Annotated[int, Field(ge=2, le=MAX_EXPERTS)] | None = None
 
+    exposure: bool | None = None
+    recentre: bool | None = None
     equaliser: bool | None = None
     layer_norms: bool | None = None
     prompts: Annotated[int, Field(ge=0, le=256)] | None = None
@@ -97,6 +99,8 @@ class Settings:
     router_momentum: float = 0.98
     separation: float = 0.1
     max_experts: int = 32
+    exposure: bool = True
+    recentre: bool = True
     equaliser: bool = True
     layer_norms: bool = True
     prompts: int = 0
@@ -132,6 +136,8 @@ class Settings:
 PAPER: Mapping[str, Any] = {
     "router": "paper",
     "router_momentum": 0.95,
+    "exposure": False,
+    "recentre": False,
     "equaliser": False,
     "delta_units": "plain",
     "class_term": False,

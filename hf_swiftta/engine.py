@@ -1,37 +1,37 @@
-"""Calibration and the step. Both only compute: what they return is committed by the wrapper."""
+"""The step. It only computes: what it returns is committed by the wrapper."""
 
 from __future__ import annotations
 
-import operator
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .backbones.base import Backbone, blank_rows, non_finite_rows
+from . import scenes
+from .backbones.base import CLASSIFICATION, Backbone
+from .calibration import Calibration
 from .config import Settings
+from .experts import depth
 from .experts.bank import Bank
-from .experts.learner import Expert, Lesson, Tensors
+from .experts.head import Head, Offset
+from .experts.learner import Expert, pupils_of
+from .experts.standing import ANSWER, SCORE, Standing, digest, hearings_of
 from .hooks import Arguments, Taps
-from .router import ROUTERS, Router, Routing
-from .statistics import MAX_RANK, SourceSpace
-
-MOST_BASIS_VALUES = 300_000  # in the router's whitening, which is most of a small bank
+from .numerics import finite, full_precision
+from .router import ROUTERS, SOURCE, Domains, Router, Routing, Views
+from .statistics import SourceSpace, track
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """What clean images look like to the base model."""
+class Frames:
+    """A batch, as the pixel stage leaves it."""
 
-    images: int  # 0 if it was read off the model itself
-    space: SourceSpace  # of glances, for the router
-    centre: Tensor  # the mean descriptor of whole images, for a router that does not glance
-    source: Tensors  # for the experts
-    credit: str | None = None  # for the images
+    pixels: Tensor
+    outlines: Tensor
+    empty: list[bool]  # blank, or pure noise
+    cut_short: list[bool]
+    lifted: list[bool]  # by the exposure
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,14 @@ class Plan:
     calibration: Calibration
     routing: Routing
     experts: dict[int, Expert]
-    teaches: list[bool]  # whether an image's expert takes note of it
+    ids: list[int]  # of what serves each image: its domain's expert, unless that is withdrawn
+    teaches: list[bool]  # whether that expert takes note of it
     groups: list[list[int]]  # rows that pass together: those that need a gradient, then the rest
+
+    @property
+    def novel(self) -> list[bool]:
+        routes = zip(self.routing.novel, self.routing.ids, self.ids, strict=True)
+        return [novel or routed != served for novel, routed, served in routes]
 
 
 @dataclass(frozen=True)
@@ -51,28 +57,41 @@ class Step:
     ids: list[int]
     novel: list[bool]
     bank: Bank
+    outlines: Tensor | None = None
 
 
-#: The plan, what the router saw, and the lesson and logits of the plan's first group.
-_FirstPass = tuple[Plan, Tensor, Lesson, Tensor]
+#: Called after a pass with its logits and the beliefs about its images. Returns the experts that learnt, by id.
+Review = Callable[[Tensor, Tensor], dict[int, Expert]]
+#: The plan, what the router saw, and the review and logits of the plan's first group.
+_FirstPass = tuple[Plan, Tensor, Review, Tensor]
 
 
 class Engine:
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         self.backbone, self.settings = backbone, settings
-        self.learner = backbone.learner(settings)
+        self.learner, self.head = backbone.learner(settings), Head(backbone.heads)
+        self.many_classes = backbone.classes > depth.FEW_CLASSES
         self.glances = backbone.glances and ROUTERS[settings.router].glances
-        self.descriptor_width = backbone.glance_width if self.glances else backbone.descriptor_width
+        self.point_width = 1 + (backbone.glance_width if self.glances else backbone.descriptor_width)
         # An equaliser acts before the router's module, so its images must be routed in a pass of their own.
         self.routes_ahead = self.glances or settings.equaliser
+
+    def frames(self, calibration: Calibration, pixels: Tensor) -> Frames:
+        with full_precision(pixels):
+            outlines, structure = scenes.survey(pixels)
+            empty = scenes.blank(pixels) | ((structure < scenes.STATIC) & calibration.pictures)
+            cut_short, strength = scenes.cut_short(pixels), torch.zeros(len(pixels))
+            if self.settings.exposure and calibration.exposure:
+                pixels, strength = calibration.exposure(pixels, empty)
+        return Frames(pixels, outlines, empty.tolist(), cut_short.tolist(), (strength > 0.5).tolist())
 
     def look(self, pixels: Tensor) -> Tensor:
         """What the router sees."""
         return self.backbone.glance(pixels) if self.glances else self.backbone.stem(pixels)
 
     def describe(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        """What `look` gave, as (images, descriptor_width) on the host."""
-        with _full_precision(pixels):
+        """What `look` gave, as descriptors on the host."""
+        with full_precision(pixels):
             described = (
                 self.backbone.describe_glance(pixels, hidden) if self.glances else self.backbone.describe(hidden)
             )
@@ -88,82 +107,149 @@ class Engine:
         bank: Bank,
         pixels: Tensor,
         learn: bool,
-        in_context: Callable[[Tensor], Tensor] | None = None,
+        in_context: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Step:
-        """Route, predict, then learn: one forward pass an image, and at most one backward pass as far as the router.
+        """Expose, route, predict, then learn and judge. An image takes one forward pass, or two if it is compared.
 
-        `in_context` turns the batch's logits into a better guess at its classes, for the experts to learn by.
+        `in_context` turns the batch's logits and outlines into a better guess at its classes, to learn by.
         """
+        frames = self.frames(calibration, pixels)
         with torch.set_grad_enabled(learn):
             start = self._route_ahead if self.routes_ahead else self._route_within
-            plan, hidden, lesson, part = start(calibration, bank, pixels, learn)
-        lessons, parts, logits = [lesson], [part], part.detach()
+            plan, hidden, review, part = start(calibration, bank, frames, learn)
+        reviews, parts, logits = [review], [part], part.detach()
 
         for rows in plan.groups[1:]:
             taps = Taps()
             with torch.no_grad():
-                lessons.append(self.attach(taps, plan, rows))
+                reviews.append(self.attach(taps, plan, rows))
                 with taps:
-                    parts.append(self.finish(pixels[rows], hidden[rows]))
+                    parts.append(self.finish(frames.pixels[rows], hidden[rows]))
                 logits = torch.cat(parts)[torch.tensor([*plan.groups[0], *rows]).argsort()]
+        if not learn:
+            return Step(finite(logits), plan.ids, plan.novel, bank, frames.outlines)
 
-        experts, routing = dict(plan.experts), plan.routing
-        with _full_precision(pixels), torch.set_grad_enabled(learn):
-            beliefs = in_context(finite(logits)) if in_context else finite(logits)
-            for lesson, part, rows in zip(lessons, parts, plan.groups, strict=True):
-                experts |= lesson(part, beliefs[rows] if len(parts) > 1 else beliefs)
-        return Step(logits, routing.ids, routing.novel, Bank.after(routing, experts, self.learner))
+        experts, digests = dict(plan.experts), digest(finite(logits))
+        standings = self._judge(plan, frames, hidden, digests) if self.settings.guard else {}
+        with full_precision(pixels), torch.enable_grad():
+            beliefs = in_context(logits, frames.outlines) if in_context else logits
+            for review, part, rows in zip(reviews, parts, plan.groups, strict=True):
+                experts |= review(part, beliefs[rows] if len(parts) > 1 else beliefs)
+        for i, rows in pupils_of(plan.ids, plan.teaches).items():
+            seen = plan.experts[i].images if experts[i].score else 0
+            score = track(torch.tensor(experts[i].score or 0.0), seen, digests[rows, SCORE], depth.SCORE_MOMENTUM)
+            experts[i] = replace(experts[i], score=float(score))
+        experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
+        routing = plan.routing.scored(digests[:, SCORE].tolist())
+        return Step(logits, plan.ids, plan.novel, Bank.after(routing, experts, self.learner), frames.outlines)
 
-    def _route_ahead(self, calibration: Calibration, bank: Bank, pixels: Tensor, learn: bool) -> _FirstPass:
-        hidden, taps = self.look(pixels), Taps()
-        plan = self.plan(calibration, bank, pixels, hidden, learn)
-        lesson = self.attach(taps, plan, plan.groups[0])
+    def _route_ahead(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> _FirstPass:
+        hidden, taps = self.look(frames.pixels), Taps()
+        plan = self.plan(calibration, bank, frames, hidden, learn)
+        review = self.attach(taps, plan, plan.groups[0])
         with taps:
-            return plan, hidden, lesson, self.backbone.logits(pixels[plan.groups[0]])
+            return plan, hidden, review, self.backbone.logits(frames.pixels[plan.groups[0]])
 
-    def _route_within(self, calibration: Calibration, bank: Bank, pixels: Tensor, learn: bool) -> _FirstPass:
-        taps, decided = Taps(), list[tuple[Plan, Tensor, Lesson]]()
+    def _route_within(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> _FirstPass:
+        taps, decided = Taps(), list[tuple[Plan, Tensor, Review]]()
 
         def route(arguments: Arguments) -> Arguments | None:
             if decided:  # a module that the model calls twice
                 return None
-            plan = self.plan(calibration, bank, pixels, arguments[0], learn)
+            plan = self.plan(calibration, bank, frames, arguments[0], learn)
             decided.append((plan, arguments[0], self.attach(taps, plan, plan.groups[0])))
             return (arguments[0][plan.groups[0]], *arguments[1:]) if len(plan.groups) > 1 else None
 
         taps.before[self.backbone.router_module].append(route)
         with taps:
-            logits = self.backbone.logits(pixels)
+            logits = self.backbone.logits(frames.pixels)
         # Taps refer to themselves through `route`. Left to the cycle collector, they would hold this pass's tensors.
         taps.before[self.backbone.router_module].remove(route)
         return *self.backbone.routed(decided), logits
 
-    def plan(self, calibration: Calibration, bank: Bank, pixels: Tensor, hidden: Tensor, learn: bool) -> Plan:
+    def plan(self, calibration: Calibration, bank: Bank, frames: Frames, hidden: Tensor, learn: bool) -> Plan:
         """Route a batch, given what `look` gives."""
-        router, descriptors = self.router(calibration), self.describe(pixels, hidden)
-        blank = blank_rows(pixels)
-        if self.glances:
-            blank = list(map(operator.or_, blank, self.backbone.static_rows(descriptors, calibration.space.mean)))
-        with _full_precision(pixels):
-            routing = router.route(bank.domains, descriptors, blank, learn=learn, pinned=bank.pinned)
+        views = Views(
+            self.describe(frames.pixels, hidden), frames.outlines, frames.empty, frames.cut_short, frames.lifted
+        )
+        with full_precision(frames.pixels):
+            routing = self.router(calibration).route(bank.domains, views, learn=learn, pinned=bank.pinned)
         experts = bank.serving(routing, self.learner)
+        if learn and ROUTERS[self.settings.router].counts_scenes:
+            present = {i for i in routing.ids if i in routing.domains.ids[1:] and not experts[i].pinned}
+            experts |= {i: self._gauged(calibration, routing.domains, i, experts[i]) for i in present}
+        ids = [SOURCE if i in experts and experts[i].standing.fault else i for i in routing.ids]
         teaches = [
-            learn and fresh and expert_id in experts and not experts[expert_id].pinned
-            for expert_id, fresh in zip(routing.ids, routing.fresh, strict=True)
+            learn and news >= self.backbone.teaches and expert_id in experts and not experts[expert_id].pinned
+            for expert_id, news in zip(ids, routing.news, strict=True)
         ]
         groups: tuple[list[int], list[int]] = ([], [])
-        for row, expert_id in enumerate(routing.ids):
+        for row, expert_id in enumerate(ids):
             groups[not (teaches[row] and self.learner.needs_gradient(experts[expert_id]))].append(row)
-        return Plan(calibration, routing, experts, teaches, [rows for rows in groups if rows])
+        return Plan(calibration, routing, experts, ids, teaches, [rows for rows in groups if rows])
+
+    def _gauged(self, calibration: Calibration, domains: Domains, expert_id: int, expert: Expert) -> Expert:
+        """The expert, as deep as its domain calls for."""
+        separations = domains.shift(expert_id) / self.settings.separation
+        risky = self.many_classes and depth.would_erase_content(expert, separations, domains.lifted(expert_id))
+        return replace(expert, shallow=risky or (self.learner.exact and depth.copes(expert, calibration.score)))
+
+    def _bias(self, expert: Expert | None) -> Tensor:
+        """What is taken from the head's input."""
+        if expert is None or expert.offset is None or (expert.shallow and self.many_classes):
+            return torch.zeros(self.head.shape[1])
+        with full_precision(expert.offset.mean):
+            return expert.offset.bias()
 
     def router(self, calibration: Calibration) -> Router:
         kind = ROUTERS[self.settings.router]
-        return kind(calibration.space if kind.glances else SourceSpace.around(calibration.centre), self.settings)
+        space = calibration.space if kind.glances else SourceSpace.around(calibration.centre)
+        return kind(space, self.settings, calibration.score if self.backbone.task == CLASSIFICATION else None)
 
-    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Lesson:
+    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Review:
         """Make a pass over these rows apply their experts."""
-        ids, teaches = [plan.routing.ids[row] for row in rows], [plan.teaches[row] for row in rows]
-        return self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
+        ids, teaches = [plan.ids[row] for row in rows], [plan.teaches[row] for row in rows]
+        lesson = self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
+        clean = plan.calibration.head
+        if clean is None or not self.settings.recentre or not plan.experts.keys() & set(ids):
+            return lesson
+        none, biases = Offset(torch.zeros_like(clean)), {i: self._bias(plan.experts.get(i)) for i in set(ids)}
+        read = self.head.attach(taps, torch.stack([biases[i] for i in ids]).to(self.backbone.device))
+
+        def review(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
+            learnt, pupils = lesson(logits, beliefs), pupils_of(ids, teaches)
+            readings = read(len(ids)) - clean if learnt else clean
+            for i, expert in learnt.items():
+                learnt[i] = replace(expert, offset=(expert.offset or none).after(readings[pupils[i]]))
+            return learnt
+
+        return review
+
+    @torch.no_grad()
+    def _judge(self, plan: Plan, frames: Frames, hidden: Tensor, digests: Tensor) -> dict[int, Standing]:
+        """Each expert's standing, once some of its frames have also gone through whichever did not serve them."""
+        routed, usual = plan.routing.ids, plan.calibration.answer
+        domains = pupils_of(routed, [i in plan.experts and not plan.experts[i].pinned for i in routed])
+        due = {i: [rows[n] for n in plan.experts[i].standing.due(len(rows), usual)] for i, rows in domains.items()}
+        own, base = digests.clone(), digests.clone()
+        if heard := [row for rows in due.values() for row in rows]:
+            others = [SOURCE if served else i for i, served in zip(routed, plan.ids, strict=True)]
+            taps = Taps()
+            self.attach(taps, replace(plan, ids=others, teaches=[False] * len(others)), heard)
+            with taps:
+                second = digest(self.finish(frames.pixels[heard], hidden[heard])).nan_to_num(0, 0, 0)
+            for row, other in zip(heard, second, strict=True):
+                (own if others[row] else base)[row] = other
+        hearings = hearings_of(own, base, [news >= self.backbone.teaches for news in plan.routing.news])
+        return {
+            i: plan.experts[i].standing.after(digests[rows, ANSWER], hearings[due[i]], usual)
+            for i, rows in domains.items()
+        }
+
+    def fold(self, calibration: Calibration, expert: Expert) -> list[tuple[Tensor, Tensor]]:
+        """The base model's tensors that an expert changes, each with its new value."""
+        centred = self.head.fold(self._bias(expert)) if expert.offset and self.settings.recentre else []
+        return self.learner.fold(calibration.source, expert) + centred
 
     def own_calibration(self) -> Calibration | None:
         """What the model itself knows of its source, if that is enough for these settings."""
@@ -171,61 +257,3 @@ class Engine:
         if descriptor is None or ROUTERS[self.settings.router].needs_spread:
             return None
         return Calibration(0, SourceSpace.around(descriptor), descriptor, {})
-
-    @torch.no_grad()
-    def calibrate(self, batches: Iterable[Tensor]) -> Calibration:
-        rows: dict[str, list[Tensor]] = defaultdict(list)
-        for pixels in batches:
-            useful = ~torch.tensor(blank_rows(pixels))
-            for name, values in self._survey(pixels).items():
-                rows[name].append(finite(values.cpu())[useful])
-        images = sum(map(len, rows["descriptor"]))
-        if images < self.backbone.fewest_images:
-            raise ValueError(
-                f"Calibration needs at least {self.backbone.fewest_images} clean images that are not blank, "
-                f"got {images}. {self.backbone.advised_images} or more are advised."
-            )
-        measurements = {name: torch.cat(values) for name, values in rows.items()}
-        with _full_precision(measurements["descriptor"]):
-            rank = min(MAX_RANK, MOST_BASIS_VALUES // self.backbone.glance_width)
-            space, source = SourceSpace.fit(measurements["glance"], rank), self.learner.fit(measurements)
-        if images < self.backbone.advised_images:
-            warnings.warn(
-                f"Calibrating on only {images} images: other clean scenes may be taken for new domains. "
-                f"{self.backbone.advised_images} or more are advised.",
-                stacklevel=5,
-            )
-        return Calibration(images, space, measurements["descriptor"].double().mean(0).float(), source)
-
-    def _survey(self, pixels: Tensor) -> Tensors:
-        taps, descriptors = Taps(), list[Tensor]()
-
-        def describe(arguments: Arguments) -> None:
-            with _full_precision(pixels):
-                descriptors.append(self.backbone.describe(arguments[0]))
-
-        taps.before[self.backbone.router_module].append(describe)
-        measure = self.learner.survey(taps)
-        with taps:
-            logits = self.backbone.logits(pixels)
-        whole = self.backbone.routed(descriptors)
-        hidden = self.backbone.glance(pixels) if self.backbone.glances else None
-        with _full_precision(pixels):
-            glance = whole if hidden is None else self.backbone.describe_glance(pixels, hidden)
-            return {"descriptor": whole, "glance": glance, **measure(pixels, logits)}
-
-
-@contextmanager
-def _full_precision(on: Tensor) -> Iterator[None]:
-    """Suspend the caller's autocast: statistics and distances do not survive half precision."""
-    with torch.autocast("cpu", enabled=False), torch.autocast(on.device.type, enabled=False):
-        yield
-
-
-def finite(batch: Tensor) -> Tensor:
-    if bad := non_finite_rows(batch.detach()):
-        raise ValueError(
-            f"The model's features are NaN or infinite for images {bad}. "
-            "Check that the pixels are normalised, or use a wider dtype."
-        )
-    return batch

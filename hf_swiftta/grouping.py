@@ -10,7 +10,10 @@ from torch import Tensor
 GROUP_SIZES = (16, 8, 4)  # a strong shift is plain from 4 images; a faint one needs 16
 SMALLEST_HALF = 6
 SMALL_GROUP_PENALTY = 5  # groups are picked for being alike, which flatters the small ones most
+ODDITY = 8  # and most of all where clean images have a long tail, in which a few odd ones are always alike
 SAME_DIRECTION = 0.35  # far from the source, this share of that distance is still the same domain
+FAR = 2  # one scene shows a domain only from this many times a centroid's reach: further than content ever takes it
+FAINT_GROUP, FAINT = 32, 0.25  # so many scenes that trouble the model need only this share of the separation
 STILL = 0.4  # a group tighter than this may be one scene, seen several times
 
 
@@ -44,6 +47,22 @@ class Criterion:
                     return group
         return None
 
+    def beyond_content(self, points: Tensor, centroids: Tensor) -> bool:
+        """Whether frames of one scene, (N, D), are all too far from every centroid, (K, D), for content to explain."""
+        reaches = torch.tensor([self.reach(centroid) for centroid in centroids])
+        return bool((torch.cdist(points, centroids).square() > FAR * reaches).all())
+
+    def faint_domain(self, points: Tensor, centroids: Tensor) -> Tensor | None:
+        """The centre of the last scenes that the base model served, (N, D), if they share a shift, however faint."""
+        if len(points) < FAINT_GROUP:
+            return None
+        group = points[-FAINT_GROUP:]
+        centre, chance = group.mean(0), float(group.var(0).sum()) / FAINT_GROUP
+        apart = (centroids - centre).square().sum(1) - chance
+        if apart[0] < FAINT * self.separation or (apart[1:] < self.separation).any():
+            return None
+        return centre * apart[0] / (apart[0] + chance)
+
     def two_domains(self, points: Tensor) -> tuple[Tensor, Tensor] | None:
         """One expert's points, (N, D), as a larger and a smaller domain, if they are two.
 
@@ -69,4 +88,5 @@ class Criterion:
         chance = spread * uncertainty
         one_scene = self.radius * max(0.0, 1 - spread / STILL)
         required = self.separation * (1 + SMALL_GROUP_PENALTY / size) * max(1.0, spread)
-        return distance - chance - one_scene > required
+        oddity = ODDITY * max(0.0, self.radius - 1) / size**2
+        return distance - chance - one_scene - oddity > required

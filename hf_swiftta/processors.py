@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -17,6 +18,14 @@ def preprocess(processor: Any, image: Image.Image, channels: int = 3) -> Tensor:
     # The layout is stated, since the processor would take an image 1 or 3 pixels high for channels-first.
     values = np.atleast_3d(np.array(image.convert("L") if channels == 1 else image))
     return processor(values, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
+
+
+def black_and_white(processor: Any, channels: int) -> Tensor | None:
+    """What a processor makes of them: (2, channels)."""
+    if processor is None:
+        return None
+    made = [preprocess(processor, Image.new("RGB", (64, 64), colour), channels) for colour in ("black", "white")]
+    return torch.stack([pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2] for pixels in made]).float()
 
 
 def settings_of(processor: Any) -> dict[str, Any] | None:

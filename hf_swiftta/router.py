@@ -6,22 +6,28 @@ Images are taken one by one, so the result does not depend on how a stream is cu
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .config import Settings
-from .grouping import Criterion
+from .grouping import FAINT_GROUP, FAR, Criterion
+from .scenes import News, Scenes
 from .statistics import SourceSpace, running_mean
 
 SOURCE = 0
-MEMORY = 192  # recent images among which new domains are sought
-SPLIT_EVERY = 8  # an expert is checked for holding two domains after this many images
-REPEAT, REPEAT_MEMORY = 1e-3, 16  # an image this near to one of the last few is the same image
-MERGE_WEIGHT = 50  # in a merge, no expert weighs more than this many images
+MEMORY = 192  # recent scenes among which new domains are sought
+SPLIT_EVERY = 8  # an expert is checked for holding two domains after this many scenes
+LIVE = 3  # changes that one scene must have shown to found an expert. A frozen picture or colour bars show none
+LIFT = 3  # the distance, in radii, between a frame that the exposure corrected and its like that needed none
+# A model is troubled if its doubt, 1 less its mean top score, passes so many times that on clean images by the margin.
+TROUBLED, TROUBLE_MARGIN = 2, 0.05
+VIDEO = 0.15  # a stream is one if more than this share of its open scenes have changed
+MILD = 1.0  # the distance of the median clean image
+MERGE_WEIGHT = 50  # in a merge, no expert weighs more than this many scenes
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,24 @@ class Domains:
 
     ids: tuple[int, ...]
     counts: tuple[int, ...]
-    centroids: Tensor  # (1 + experts, D)
-    recent: Tensor  # (up to MEMORY, D), oldest first
+    centroids: Tensor  # (1 + experts, D + 1)
+    recent: Tensor  # (up to MEMORY, D + 1): one point a scene, the one seen last at the end
     recent_distances: Tensor  # (up to MEMORY,): to the nearest centroid
     next_id: int
+    scenes: Scenes = field(default_factory=Scenes.none)  # the last of `recent`, which frames may yet continue
+    scores: tuple[float, ...] = ()  # the base model's top scores on the last scenes that it served as clean
 
     @classmethod
     def empty(cls, width: int, next_id: int = 1) -> Domains:
         return cls((SOURCE,), (0,), torch.zeros(1, width), torch.zeros(0, width), torch.zeros(0), next_id)
+
+    def shift(self, expert_id: int) -> float:
+        """How far from the source an expert's frames lie once their exposure is corrected."""
+        return float(self.centroids[self.ids.index(expert_id), :-1].square().sum())
+
+    def lifted(self, expert_id: int) -> bool:
+        """Whether an expert's frames are ones that the exposure corrects."""
+        return bool(self.centroids[self.ids.index(expert_id), -1] > 0)
 
     def without(self, expert_id: int) -> Domains:
         draft = Draft(self, MEMORY)
@@ -56,16 +72,32 @@ class Merge(NamedTuple):
     share: float  # of `id` in the result
 
 
+class Views(NamedTuple):
+    """What the router is shown of a batch."""
+
+    descriptors: Tensor  # (images, D)
+    outlines: Tensor
+    empty: list[bool]  # such an image stays on the source, and leaves no trace
+    cut_short: list[bool]  # such an image is served, and leaves no trace
+    lifted: list[bool]
+
+
 @dataclass(frozen=True)
 class Routing:
     """A batch's routes, and the changes that follow from it. None has been made yet."""
 
     ids: list[int]
     novel: list[bool]
-    fresh: list[bool]  # not blank, and no repeat of a recent image
+    news: list[News]
     domains: Domains
     spawns: list[Spawn] = field(default_factory=list)
     merges: list[Merge] = field(default_factory=list)
+
+    def scored(self, scores: list[float]) -> Routing:
+        """With the images' top scores, of which those of scenes that passed for clean are kept."""
+        routes = zip(scores, self.ids, self.novel, self.news, strict=True)
+        clean = [score for score, i, novel, news in routes if i == SOURCE and not novel and news == News.SCENE]
+        return replace(self, domains=replace(self.domains, scores=(*self.domains.scores, *clean)[-FAINT_GROUP:]))
 
 
 class Draft:
@@ -75,15 +107,14 @@ class Draft:
         self.ids, self.counts = list(domains.ids), list(domains.counts)
         self.centroids = domains.centroids.clone()
         self.recent, self.recent_distances = domains.recent, domains.recent_distances
-        self.next_id = domains.next_id
+        self.next_id, self.scenes, self.scores = domains.next_id, domains.scenes, domains.scores
         self.capacity, self.fixed = capacity, {SOURCE, *pinned}
         self.spawns: list[Spawn] = []
         self.merges: list[Merge] = []
 
     def finish(self) -> Domains:
-        return Domains(
-            tuple(self.ids), tuple(self.counts), self.centroids, self.recent, self.recent_distances, self.next_id
-        )
+        known = (tuple(self.ids), tuple(self.counts), self.centroids)
+        return Domains(*known, self.recent, self.recent_distances, self.next_id, self.scenes, self.scores)
 
     def distances(self, point: Tensor) -> Tensor:
         """Eq. 2 from a point, (D,), to the source and every expert."""
@@ -92,9 +123,21 @@ class Draft:
     def recent_to_centroids(self) -> Tensor:
         return torch.cdist(self.recent, self.centroids).square()
 
-    def remember(self, point: Tensor, distance: Tensor) -> None:
-        self.recent = torch.cat([self.recent[1 - MEMORY :], point[None]])
-        self.recent_distances = torch.cat([self.recent_distances[1 - MEMORY :], distance[None]])
+    def remember(self, point: Tensor, distance: Tensor, outline: Tensor, reach: Callable[[Tensor], float]) -> News:
+        """Note a frame. Its scene is then the last of `recent`, which holds each scene's first point.
+
+        It continues a scene if it looks the same, and its domain has not changed.
+        """
+        closed = len(self.recent) - len(self.scenes.changes)
+        scene = self.scenes.find(outline, (self.recent[closed:] - point).square().sum(1) < FAR * reach(point))
+        self.scenes, news = self.scenes.after(outline, scene)
+        if scene is None or news == News.SCENE:
+            self.recent = torch.cat([self.recent[1 - MEMORY :], point[None]])
+            self.recent_distances = torch.cat([self.recent_distances[1 - MEMORY :], distance[None]])
+        elif (row := closed + scene) < len(self.recent) - 1:
+            order = [*range(row), *range(row + 1, len(self.recent)), row]
+            self.recent, self.recent_distances = self.recent[order], self.recent_distances[order]
+        return news
 
     def follow(self, row: int, point: Tensor, momentum: float) -> bool:
         """Move a centroid towards a point, unless it is fixed."""
@@ -141,29 +184,29 @@ class Draft:
 
 class Router(ABC):
     needs_spread = False  # whether it must know how clean images vary, and not only their mean
+    counts_scenes = False  # or takes every frame for a sample
     glances = True  # whether part of an image will do
 
-    def __init__(self, space: SourceSpace, settings: Settings) -> None:
-        self.space, self.settings = space, settings
+    def __init__(self, space: SourceSpace, settings: Settings, clean_score: float | None = None) -> None:
+        self.space, self.settings, self.clean_score = space, settings, clean_score
+        self.criterion = Criterion(settings.separation, float(space.radius))
 
-    def route(
-        self, domains: Domains, descriptors: Tensor, blank: list[bool], *, learn: bool, pinned: Collection[int] = ()
-    ) -> Routing:
-        """Route descriptors, (images, D). A blank image stays on the source and leaves no trace."""
+    def place(self, descriptor: Tensor, lifted: bool) -> Tensor:
+        """An image's point, (D + 1,). Exposure hides most of what marks the night, so a last coordinate tells of it."""
+        return torch.cat([self.space(descriptor), (LIFT * lifted * self.space.radius).sqrt()[None]])
+
+    def route(self, domains: Domains, views: Views, *, learn: bool, pinned: Collection[int] = ()) -> Routing:
         draft = Draft(domains, self.settings.max_experts, pinned)
         routes = []
-        for descriptor, skip in zip(descriptors, blank, strict=True):
-            fresh = not (skip or (learn and self._repeats(draft, descriptor)))
-            routes.append((SOURCE, True, fresh) if skip else (*self._route(draft, descriptor, learn and fresh), fresh))
-        ids, novel, unseen = zip(*routes, strict=True)
-        return Routing(list(ids), list(novel), list(unseen), draft.finish(), draft.spawns, draft.merges)
-
-    def _repeats(self, draft: Draft, descriptor: Tensor) -> bool:
-        return False
+        for descriptor, outline, empty, cut_short, lifted in zip(*views, strict=True):
+            whole, point = not (cut_short and self.counts_scenes), self.place(descriptor, lifted)
+            routes.append((SOURCE, True, News.NONE) if empty else self._route(draft, point, outline, learn and whole))
+        ids, novel, news = zip(*routes, strict=True)
+        return Routing(list(ids), list(novel), list(news), draft.finish(), draft.spawns, draft.merges)
 
     @abstractmethod
-    def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
-        """One image's expert, and whether the image is novel."""
+    def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
+        """One image's expert, whether the image is novel, and what it adds."""
 
 
 class PaperRouter(Router):
@@ -171,63 +214,79 @@ class PaperRouter(Router):
 
     glances = False
 
-    def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
-        point = descriptor - self.space.mean
+    def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
         distances = draft.distances(point)
         if len(distances) > 1 and distances[1:].min() <= distances[SOURCE]:
             row = 1 + int(distances[1:].argmin())
             if learn:
                 draft.follow(row, point, self.settings.router_momentum)
-            return draft.ids[row], False
-        return (draft.spawn(point, 1, SOURCE) if learn else None) or SOURCE, True
+            return draft.ids[row], False, News.SCENE
+        return (draft.spawn(point, 1, SOURCE) if learn else None) or SOURCE, True, News.SCENE
 
 
 class SingleRouter(Router):
     """One expert for everything."""
 
-    def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
+    def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
         if learn and len(draft.ids) == 1:
-            draft.spawn(self.space(descriptor), 1, SOURCE)
+            draft.spawn(point, 1, SOURCE)
         elif learn:
-            draft.follow(1, self.space(descriptor), self.settings.router_momentum)
-        return draft.ids[-1], False
+            draft.follow(1, point, self.settings.router_momentum)
+        return draft.ids[-1], False, News.SCENE
 
 
 class GroupRouter(Router):
-    """The nearest of the source and the experts. Only a group of images that agree can found an expert.
+    """The nearest of the source and the experts. Only a group of scenes that agree can found an expert.
 
     One image cannot show a mild shift: most corrupted photos lie no further from the source than an
     unusual clean one. The mean of several can, and a stray never finds a group.
     """
 
-    needs_spread = True
+    needs_spread = counts_scenes = True
 
-    def __init__(self, space: SourceSpace, settings: Settings) -> None:
-        super().__init__(space, settings)
-        self.criterion = Criterion(settings.separation, float(space.radius))
-
-    def _repeats(self, draft: Draft, descriptor: Tensor) -> bool:
-        """A frozen camera says nothing new, and an expert that learnt from it would learn to erase its scene."""
-        return bool(((draft.recent[-REPEAT_MEMORY:] - self.space(descriptor)).square().sum(1) < REPEAT).any())
-
-    def _route(self, draft: Draft, descriptor: Tensor, learn: bool) -> tuple[int, bool]:
-        point = self.space(descriptor)
+    def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
         distances = draft.distances(point)
         row = int(distances.argmin())
         novel = float(distances[row]) > self.criterion.reach(draft.centroids[row])
         expert_id = SOURCE if novel else draft.ids[row]
-        if learn:
-            draft.remember(point, distances[row])
-            if not self._found(draft) and not novel:
-                self._follow(draft, row, point)
-        return expert_id, novel
+        if not learn:
+            return expert_id, novel, News.NONE
+        news = draft.remember(point, distances[row], outline, self.criterion.reach)
+        found = self._group(draft) if news == News.SCENE else self._one_scene(draft, point) if news else None
+        if found is not None:
+            draft.spawn(*found, draft.ids[int(draft.distances(found[0]).argmin())])
+        elif news == News.SCENE and not novel:
+            self._follow(draft, row, point)
+            if row == SOURCE and len(draft.ids) > 1 and self._troubled(draft):
+                self._widen(draft, point)
+        return expert_id, novel, news
 
-    def _found(self, draft: Draft) -> bool:
+    def _group(self, draft: Draft) -> tuple[Tensor, int] | None:
+        """The centre of some scenes that are a domain of their own, and their number."""
         group = self.criterion.new_domain(draft.recent, draft.recent_distances, draft.centroids)
-        if group is None:
+        if group is not None:
+            mild = self.clean_score is not None and group.mean(0).square().sum() < MILD
+            return None if mild and not self._troubled(draft) else (group.mean(0), len(group))
+        if len(draft.scores) < FAINT_GROUP or not self._troubled(draft):
+            return None
+        unclaimed = draft.recent[draft.recent_to_centroids().argmin(1) == SOURCE]
+        centre = self.criterion.faint_domain(unclaimed, draft.centroids)
+        return None if centre is None else (centre, FAINT_GROUP)
+
+    def _troubled(self, draft: Draft) -> bool:
+        """Whether the model does badly on many unrelated scenes that pass for clean.
+
+        If not, a mild shift may as well be a kind of content, and there is little to win. The scenes of a video
+        are too closely related to tell.
+        """
+        if self.clean_score is None or not draft.scores or (draft.scenes.changes > 0).float().mean() > VIDEO:
             return False
-        centre = group.mean(0)
-        return draft.spawn(centre, len(group), draft.ids[int(draft.distances(centre).argmin())]) is not None
+        return 1 - sum(draft.scores) / len(draft.scores) > TROUBLED * (1 - self.clean_score) + TROUBLE_MARGIN
+
+    def _one_scene(self, draft: Draft, point: Tensor) -> tuple[Tensor, int] | None:
+        ends = torch.stack([draft.recent[-1], point])
+        alone = draft.scenes.changes[-1] >= LIVE and self.criterion.beyond_content(ends, draft.centroids)
+        return (ends.mean(0), 1) if alone else None
 
     def _follow(self, draft: Draft, row: int, point: Tensor) -> None:
         before = draft.centroids[row].clone()
@@ -238,6 +297,12 @@ class GroupRouter(Router):
             draft.centroids[row] = before
         if draft.counts[row] % SPLIT_EVERY == 0:
             self._split(draft, row)
+
+    def _widen(self, draft: Draft, point: Tensor) -> None:
+        """A faint domain overlaps the source. Were it to follow only the scenes that it won, it would back away."""
+        row = 1 + int(draft.centroids[1:].square().sum(1).argmin())
+        if draft.centroids[row].square().sum() < 2 * self.settings.separation:
+            draft.follow(row, point, self.settings.router_momentum)
 
     def _split(self, draft: Draft, row: int) -> None:
         halves = self.criterion.two_domains(draft.recent[draft.recent_to_centroids().argmin(1) == row])

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 FLOOR = 5e-6  # the variance of 8-bit rounding, in pixels that span -1 to 1
-STATIC, SCENE = 0.5, 1.5  # `layout` is 0 for noise, give or take 0.12 with 196 patches, and about 3 for a photo
 
 
 class PatchDCT:
@@ -17,7 +16,7 @@ class PatchDCT:
     def __init__(self, channels: int, height: int, width: int) -> None:
         self.channels, self.height, self.width = channels, height, width
         self.size = channels * height * width
-        self.colours, self.plane = _dct(channels), torch.kron(_dct(height), _dct(width))
+        self.colours, self.plane = dct_matrix(channels), torch.kron(dct_matrix(height), dct_matrix(width))
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """(images, C, H, W) to (images, patches, C, frequencies). Frequency 0 is flat, and colour 0 is brightness."""
@@ -32,15 +31,6 @@ class PatchDCT:
         image = grid.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return (pixels[..., : image.shape[2], : image.shape[3]] + image).to(pixels.dtype)
 
-    def layout(self, spectra: Tensor) -> Tensor:
-        """The log of how much more brightness varies between patches than within them: (..., size) to (...)."""
-        coarse = spectra.unflatten(-1, (self.channels, self.height, self.width))[..., 0, :2, :2].flatten(-2)
-        return coarse[..., 0] - coarse[..., 1:].mean(-1)
-
-    def is_static(self, spectra: Tensor, clean: Tensor) -> Tensor:
-        """Which images are noise and no scene. Where clean images are a fine texture, that cannot be told."""
-        return (self.layout(spectra) < STATIC) & (self.layout(clean) > SCENE)
-
 
 def spectrum(coefficients: Tensor) -> Tensor:
     """Each coefficient's log variance over an image's patches: (images, C x frequencies)."""
@@ -48,7 +38,7 @@ def spectrum(coefficients: Tensor) -> Tensor:
     return (variance + FLOOR).log().flatten(1)
 
 
-def _dct(size: int) -> Tensor:
+def dct_matrix(size: int) -> Tensor:
     """The orthonormal DCT-II, one row a frequency."""
     steps = torch.arange(size, dtype=torch.float64)
     return torch.nn.functional.normalize(torch.cos(steps[:, None] * (steps + 0.5) * math.pi / size), dim=1).float()

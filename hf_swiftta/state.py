@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from .calibration import Calibration
 from .cfa import Contexts
 from .config import STRUCTURAL, Settings
-from .engine import Calibration
 from .experts.bank import Bank
 
 Mode = Literal["adapt", "frozen", "disabled"]

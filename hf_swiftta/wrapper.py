@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -17,15 +18,18 @@ from torch import Tensor, nn
 
 from . import cfa, hooks, processors
 from .backbones import backbone_for, take_over
-from .backbones.base import CLASSIFICATION
+from .backbones.base import CLASSIFICATION, Backbone
+from .calibration import calibrate
 from .config import SwiTTAConfig, changed, resolve
-from .engine import Engine, Plan, Step, finite
+from .engine import Engine, Frames, Plan, Step
 from .experts.bank import Bank, ExpertSummary, checked_name
+from .experts.learner import Expert
 from .hooks import Taps
 from .hub import folder, loading, remote, shipped
 from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
 from .images import ImageLike, batched, calibration_pixels, list_images, load_image
+from .numerics import finite
 from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
 from .router import SOURCE
 from .state import Keeper, Mode, State, checked_mode
@@ -77,7 +81,7 @@ class SwiTTAWrapper(nn.Module):
             self._fingerprint = Fingerprint.of(model)
             calibration = shipped.calibration_for(backbone, self._fingerprint, processors.settings_of(image_processor))
             self._keeper = Keeper(
-                State(calibration or self._engine.own_calibration(), Bank.empty(self._engine.descriptor_width), {}),
+                State(calibration or self._engine.own_calibration(), Bank.empty(self._engine.point_width), {}),
                 mode,
             )
         self._origin = loading.origin_of(model)
@@ -174,8 +178,10 @@ class SwiTTAWrapper(nn.Module):
                     "Pass reset=True to calibrate anew and lose them."
                 )
             images = calibration_pixels(clean, self._preprocess, max_images)
-            batches = map(self._prepare, batched(images, self._engine.backbone.batch_size))
-            calibration = replace(self._engine.calibrate(batches), credit=credit)
+            backbone = self._engine.backbone
+            batches = map(self._prepare, batched(images, backbone.batch_size))
+            ends = processors.black_and_white(self.image_processor, backbone.channels)
+            calibration = replace(calibrate(backbone, self._engine.learner, batches, ends), credit=credit)
             self._keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
 
     def forward(self, pixel_values: Tensor, *, stream: Streams = None) -> SwiTTAOutput:
@@ -185,36 +191,40 @@ class SwiTTAWrapper(nn.Module):
             pixel_values: (images, channels, height, width), from the image processor, in the order seen.
             stream: A name, or one an image. Each name has its own CFA context; all share the bank.
         """
-        if torch.compiler.is_compiling() and (pixels := self._if_frozen(pixel_values)) is not None:
+        if torch.compiler.is_compiling() and (frames := self._if_frozen(pixel_values)) is not None:
             # The network in two graphs, with the router between them.
             with torch.no_grad():
-                hidden = self._engine.look(pixels)
-                plan, taps = self._plan_frozen(pixels, hidden)
+                hidden = self._engine.look(frames.pixels)
+                plan, taps = self._plan_frozen(frames, hidden)
                 with taps:
-                    logits = self._engine.finish(pixels, hidden)
-            return self._call(pixels, stream, (plan, logits))
+                    logits = self._engine.finish(frames.pixels, hidden)
+            return self._call(frames.pixels, stream, (plan, logits, frames.outlines))
         return self._call(pixel_values, stream)
 
     @torch.compiler.disable
-    def _if_frozen(self, pixel_values: Tensor) -> Tensor | None:
-        return self._prepare(pixel_values) if self.mode == "frozen" else None
+    def _if_frozen(self, pixel_values: Tensor) -> Frames | None:
+        if self.mode != "frozen":
+            return None
+        return self._engine.frames(self._keeper.state.calibrated(), self._prepare(pixel_values))
 
     @torch.compiler.disable
-    def _plan_frozen(self, pixels: Tensor, hidden: Tensor) -> tuple[Plan, Taps]:
+    def _plan_frozen(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps]:
         state, taps = self._keeper.state, Taps()
-        plan = self._engine.plan(state.calibrated(), state.bank, pixels, hidden, learn=False)
+        plan = self._engine.plan(state.calibrated(), state.bank, frames, hidden, learn=False)
         self._engine.attach(taps, plan, plan.groups[0])
         return plan, taps
 
     @torch.compiler.disable
     @torch.inference_mode(False)
-    def _call(self, pixel_values: Tensor, stream: Streams, done: tuple[Plan, Tensor] | None = None) -> SwiTTAOutput:
+    def _call(
+        self, pixel_values: Tensor, stream: Streams, done: tuple[Plan, Tensor, Tensor] | None = None
+    ) -> SwiTTAOutput:
         if done is None:
             pixels = self._prepare(pixel_values)
             logits, frames, ids, novel = self._serve([pixels], _streams(stream, len(pixels)), lambda _, row: row)
         else:
-            frames, ids, novel = list(finite(done[1])), done[0].routing.ids, done[0].routing.novel
-            logits = self._commit(frames, _streams(stream, len(frames)), "frozen", None)
+            frames, ids, novel = list(finite(done[1])), done[0].ids, done[0].novel
+            logits = self._commit(frames, [done[2]], _streams(stream, len(frames)), "frozen", None)
         frame_logits = torch.stack(frames)
         return SwiTTAOutput(
             logits=frame_logits.clone() if logits is frames else torch.stack(logits).to(self.device),
@@ -299,6 +309,7 @@ class SwiTTAWrapper(nn.Module):
         frames: list[Tensor] = []
         ids: list[int] = []
         novel: list[bool] = []
+        outlines: list[Tensor] = []
         with keeper.writing if mode == "adapt" else nullcontext():
             start = keeper.state
             bank, settings = start.bank, self._engine.settings
@@ -315,12 +326,15 @@ class SwiTTAWrapper(nn.Module):
                 frames += [keep(index, logits) for index, logits in enumerate(step.logits, start=len(frames))]
                 ids += step.ids
                 novel += step.novel
+                outlines += [step.outlines] if step.outlines is not None else []
                 bank = step.bank
-            results = self._commit(frames, streams, mode, bank if mode == "adapt" else None)
-        _report_rollbacks(start.bank, bank)
+            results = self._commit(frames, outlines, streams, mode, bank if mode == "adapt" else None)
+        _report(start.bank, bank, self._engine.backbone)
         return results, frames, ids, novel
 
-    def _commit(self, frames: list[Tensor], streams: list[str], mode: Mode, bank: Bank | None) -> list[Tensor]:
+    def _commit(
+        self, frames: list[Tensor], outlines: list[Tensor], streams: list[str], mode: Mode, bank: Bank | None
+    ) -> list[Tensor]:
         """Apply CFA, and keep its contexts and the new bank. Returns the frames in context."""
         aggregate = None if mode == "disabled" else cfa.aggregator(self._engine.settings)
         on_host = torch.stack(frames).cpu().unbind() if aggregate else ()
@@ -331,7 +345,7 @@ class SwiTTAWrapper(nn.Module):
             contexts = state.contexts
             if aggregate:
                 with torch.autocast("cpu", enabled=False):
-                    results, contexts = aggregate(contexts, on_host, streams)
+                    results, contexts = aggregate(contexts, on_host, streams, torch.cat(outlines))
             return State(state.calibration, bank or state.bank, contexts)
 
         self._keeper.commit(advance)
@@ -384,7 +398,7 @@ class SwiTTAWrapper(nn.Module):
     @property
     def experts(self) -> tuple[ExpertSummary, ...]:
         """Read-only summaries, the oldest first."""
-        return self._keeper.state.bank.summaries()
+        return self._keeper.state.bank.summaries(self._engine.backbone.labels)
 
     def name_expert(self, expert_id: int, name: str | None) -> None:
         """Give an expert a name, for cards and reports."""
@@ -419,14 +433,26 @@ class SwiTTAWrapper(nn.Module):
     @torch.inference_mode(False)
     @torch.no_grad()
     def export_expert(self, expert_id: int) -> Any:
-        """A plain copy of the base model with one expert folded in. It has no router and no CFA."""
+        """A plain copy of the base model with one expert folded in. It has no router and no CFA.
+
+        If the expert's frames are dark or faint, the copy corrects their exposure in a hook, which is not saved.
+        """
         state = self._keeper.state
-        folded = self._engine.learner.fold(state.calibrated().source, state.bank.get(expert_id))
+        folded = self._engine.fold(state.calibrated(), state.bank.get(expert_id))
         copies: dict[int, Any] = {}
         exported = copy.deepcopy(self.model, copies)
         for tensor, value in folded:
             copies[id(tensor)].copy_(value)
         hooks.uninstall(exported)
+        exposure = state.calibrated().exposure
+        if exposure and self._engine.settings.exposure and state.bank.domains.lifted(expert_id):
+            exported.register_forward_pre_hook(exposure.hook, with_kwargs=True)
+            warnings.warn(
+                f"Expert {expert_id} serves dark or faint frames, each of which is first corrected. No weights can do "
+                "that, so this copy does it in a hook, which save_pretrained leaves out. For an expert that is "
+                "weights alone, learn the bank with exposure=False.",
+                stacklevel=4,
+            )
         return exported.requires_grad_()
 
     # Saving
@@ -521,11 +547,19 @@ class SwiTTAWrapper(nn.Module):
         return False
 
 
-def _report_rollbacks(before: Bank, after: Bank) -> None:
+def _report(before: Bank, after: Bank, backbone: Backbone) -> None:
+    """Log what has gone wrong with an expert, once."""
     for expert_id, expert in after.experts.items():
-        earlier = before.experts[expert_id].course.rollbacks if expert_id in before.experts else 0
-        if expert.course.rollbacks > earlier:
+        earlier = before.experts.get(expert_id) or Expert({}, {})
+        was, now = earlier.standing, expert.standing
+        if expert.course.rollbacks > earlier.course.rollbacks:
             _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
+        if now.fault and not was.fault:
+            _LOG.warning("Expert %d was withdrawn: %s", expert_id, now.alarm(backbone.labels))
+        elif now.only_answer not in (None, was.only_answer):
+            _LOG.warning("Expert %d: %s", expert_id, now.alarm(backbone.labels))
+        if was.fault and not now.fault:
+            _LOG.info("Expert %d serves again.", expert_id)
 
 
 def _streams(stream: Streams, images: int) -> list[str]:

@@ -4,6 +4,7 @@ router    how well the router alone sorts 15 corruptions and clean photos
 rare      whether CFA hides one-frame events; needs many photos a class
 soak      5,000 frames of recurring domains, clean spells, one class, a frozen camera and pure noise
 drift     whether an expert of a million images still follows a slow drift
+faults    what broken feeds teach, and how soon a ruined or collapsed expert is withdrawn
 
 accelerate launch recipes/studies.py soak CLASS_FOLDERS --clean-runs FOLDERS_WITH_MANY_PHOTOS_A_CLASS
 """
@@ -18,7 +19,13 @@ from hf_swiftta.benchmark import corpus, launch, studies
 from hf_swiftta.benchmark.corruptions import SIDE
 from hf_swiftta.processors import output_size, resized
 
-STUDIES = {"router": studies.router, "rare": studies.rare, "soak": studies.soak, "drift": studies.drift}
+STUDIES = {
+    "router": studies.router,
+    "rare": studies.rare,
+    "soak": studies.soak,
+    "drift": studies.drift,
+    "faults": studies.faults,
+}
 
 
 def parse() -> argparse.Namespace:

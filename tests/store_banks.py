@@ -6,10 +6,11 @@ Run it once for a new format version. The banks of a released version are never 
 import contextlib
 
 import safetensors.torch
+import torch
 from tiny import ROOT, clean, mixed, saved_base
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.hub.manifest import FORMAT_VERSION
+from hf_swiftta.hub.migrations import FORMAT_VERSION
 
 
 def store(kind):
@@ -24,6 +25,11 @@ def store(kind):
         model.name_expert(model.experts[0].id, "first")
         model._origin = model._origin.model_copy(update={"path": None})
         model.save_pretrained("bank")
+        # What later formats must still answer, frozen, whatever becomes of learning.
+        pixels = torch.cat([mixed(6, 30), 0.1 * mixed(2, 31) - 0.8]).half()
+        out = SwiTTAWrapper.from_pretrained("bank", base_model="base", mode="frozen")(pixels.float())
+        frozen = {"pixels": pixels, "expert_ids": out.expert_ids, "frame_logits": out.frame_logits.contiguous()}
+        safetensors.torch.save_file(frozen, "frozen.safetensors")
         expected = {}
         for step in range(2):
             pixels = expected[f"pixels.{step}"] = mixed(3 if kind == "segformer" else 12, 10 + step).half()

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -16,6 +17,7 @@ from tiny import ROOT, base, calibrated, mixed, noisy, saved_base, snapshot
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.hub import card, folder, manifest
 from hf_swiftta.hub.fingerprint import Fingerprint
+from hf_swiftta.hub.migrations import FORMAT_VERSION
 
 
 def load(path, kind="vit", **arguments):
@@ -103,7 +105,7 @@ def edit_manifest(bank, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda m: m.update(format_version=3), "format version 3.*Upgrade"),
         (lambda m: m.pop("base"), "base: Field required"),
         (lambda m: m["config"].pop("cfa"), "no value for cfa"),
         (lambda m: m["config"].update(prompts=10**9), "prompts"),
@@ -226,13 +228,60 @@ def test_names_stay_text_in_the_card_and_own_text_survives(learnt, bank):
     assert [text.count(part) for part in ("Above é", "Below", card.END, "library_name")] == [1] * 4
 
 
+def stored(version, kind, **arguments):
+    place = ROOT / "tests" / "stored" / f"v{version}" / kind
+    model = SwiTTAWrapper.from_pretrained(place / "bank", base_model=place / "base", **arguments)
+    return model, safetensors.torch.load_file(place / "expected.safetensors")
+
+
 @pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
-def test_a_stored_bank_of_format_1_goes_on_as_it_did(kind):
-    stored = ROOT / "tests" / "stored" / "v1" / kind
-    model = SwiTTAWrapper.from_pretrained(stored / "bank", base_model=stored / "base")
-    expected = safetensors.torch.load_file(stored / "expected.safetensors")
+def test_a_stored_bank_of_the_present_format_goes_on_as_it_did(kind):
+    model, expected = stored(FORMAT_VERSION, kind)
     assert model.experts[0].name == "first"
     for step in range(2):
         out = model(expected[f"pixels.{step}"].float(), stream="a")
         assert torch.equal(out.expert_ids, expected[f"expert_ids.{step}"])
         torch.testing.assert_close(out.logits, expected[f"logits.{step}"], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+def test_a_bank_of_format_1_opens_whole_answers_as_it_did_and_goes_on_learning(kind, tmp_path):
+    place = ROOT / "tests" / "stored" / "v1" / kind
+    listed = json.loads((place / "bank" / manifest.NAME).read_text())
+    frozen = safetensors.torch.load_file(place / "frozen.safetensors")
+    model, _ = stored(1, kind, mode="frozen")
+    assert [(e.id, e.name, e.images, e.steps) for e in model.experts] == [
+        (e["id"], e["name"], e["images"], e["steps"]) for e in listed["experts"]
+    ]
+    assert list(model._keeper.state.contexts) == listed["streams"]
+    model.save_pretrained(tmp_path)
+    assert manifest.read(tmp_path / manifest.NAME).format_version == FORMAT_VERSION
+    for each in (SwiTTAWrapper.from_pretrained(tmp_path, base_model=place / "base", mode="frozen"), model):
+        out = each(frozen["pixels"].float(), stream="a")
+        assert torch.equal(out.expert_ids, frozen["expert_ids"]) and out.expert_ids.any()
+        torch.testing.assert_close(out.frame_logits, frozen["frame_logits"], atol=1e-4, rtol=1e-4)
+    steps, model.mode = sum(expert.steps for expert in model.experts), "adapt"
+    assert model(mixed(60, 20), stream="a").logits.isfinite().all()
+    assert sum(expert.steps for expert in model.experts) > steps
+
+
+def test_a_bank_of_format_1_takes_a_default_config_and_the_new_stages_once_calibrated():
+    model, _ = stored(1, "resnet", config=SwiTTAConfig(cfa="off"))
+    faint = 0.05 * mixed(4)
+    assert model.experts and not model._engine.frames(model._keeper.state.calibration, faint).lifted[0]
+    model.calibrate(mixed(100), reset=True)
+    assert all(model._engine.frames(model._keeper.state.calibration, faint).lifted)
+
+
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+def test_a_bank_of_format_1_that_is_only_copied_stays_as_it_was(kind, tmp_path):
+    place = ROOT / "tests" / "stored" / "v1" / kind / "bank"
+    folder.write(tmp_path, folder.read(place))
+    assert (tmp_path / manifest.NAME).read_bytes() == (place / manifest.NAME).read_bytes()
+
+
+def test_a_damaged_bank_of_format_1_is_still_refused(tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored" / "v1" / "vit" / "bank", tmp_path, dirs_exist_ok=True)
+    edit_manifest(tmp_path, lambda listed: listed.update(experts=[3]))
+    with pytest.raises(ValueError, match="damaged.*not of format 1"):
+        folder.read(tmp_path)

@@ -34,6 +34,8 @@ def test_window_is_equations_8_to_12():
 def test_filter_is_the_posterior_over_all_class_sequences(monkeypatch):
     monkeypatch.setattr(cfa, "FORGETTING", 1.0)
     monkeypatch.setattr(cfa, "TRUST", 0)
+    monkeypatch.setattr(cfa, "LEAST_DOUBT", 0)
+    monkeypatch.setattr(cfa, "SHARE_PRIOR", 1e9)  # so the shares stay even
     logits = 1.5 * torch.randn(5, 3)
     likelihood, expected = logits.softmax(1).numpy(), np.zeros(3)
     for stay, path in itertools.product(cfa.STAY, itertools.product(range(3), repeat=5)):
@@ -74,7 +76,7 @@ def test_filter_lets_go_soon_after_the_runs_end(monkeypatch):
         said = smooth(torch.cat([runs, independent]))[0][len(runs) :].argmax(1)
         return int((said != labels).nonzero().max())
 
-    assert last_overruled() < 30
+    assert last_overruled() < 35
     monkeypatch.setattr(cfa, "MOST_LEAD", float("inf"))
     assert last_overruled() > 90
 
@@ -89,7 +91,45 @@ def test_a_lost_models_favourite_guess_is_not_taken_for_a_run(monkeypatch):
 
     assert right(smooth(logits)[0]) >= 0.95 * right(logits)
     monkeypatch.setattr(cfa, "TRUST", 0)
+    monkeypatch.setattr(cfa, "SHARE_PRIOR", 1e9)
     assert right(smooth(logits)[0]) < 0.5 * right(logits)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_confident_bias_towards_one_class_is_not_amplified(seed, monkeypatch):
+    torch.manual_seed(seed)
+    labels = torch.randint(7, (500,))
+    logits = torch.randn(500, 7) + 1.5 * torch.nn.functional.one_hot(labels, 7) + 2 * torch.eye(7)[0]
+
+    def favourite(values):
+        return float((values.argmax(1) == 0).float().mean())
+
+    assert favourite(smooth(logits)[0]) < favourite(logits) + 0.03
+    monkeypatch.setattr(cfa, "SHARE_PRIOR", 1e9)
+    assert favourite(smooth(logits)[0]) > favourite(logits) + 0.2
+
+
+@pytest.mark.parametrize("one_scene", [False, True])
+@pytest.mark.parametrize("run", [1, 10])
+def test_the_minority_of_two_classes_is_not_erased(run, one_scene):
+    labels = (torch.rand(2000 // run) < 0.1).long().repeat_interleave(run)
+    logits = torch.stack([torch.zeros(2000), 1.2 * (torch.randn(2000) + 1.2 * (2 * labels - 1))], dim=1)
+    outlines = torch.eye(256)[0].expand(2000, -1) if one_scene else None
+    smoothed = torch.stack(cfa.aggregator(Settings())({}, logits.unbind(), "a" * 2000, outlines)[0])
+    alone, filtered = (float(values.argmax(1)[labels == 1].float().mean()) for values in (logits, smoothed))
+    assert filtered > alone - 0.04
+
+
+def test_frames_pool_within_a_scene_and_not_across_a_cut_between_unrelated_ones():
+    labels = torch.randint(50, (200,)).repeat_interleave(4)
+    logits, outlines = weak_classifier(labels), torch.eye(256)[:200].repeat_interleave(4, 0)
+    told, untold = (
+        torch.stack(cfa.aggregator(Settings())({}, logits.unbind(), "a" * 800, given)[0]).argmax(1) != labels
+        for given in (outlines, None)
+    )
+    alone = logits.argmax(1) != labels
+    assert told[::4].sum() <= alone[::4].sum() + 3 < untold[::4].sum()
+    assert told[3::4].sum() < 0.3 * alone[3::4].sum()
 
 
 @pytest.mark.parametrize("kind", ["filter", "window"])

@@ -144,10 +144,16 @@ def test_cifar_c_with_a_plain_module(tmp_path, calibrated):
 
 @pytest.mark.parametrize(
     ("study", "row"),
-    [("router", "paper .* mixed 3"), ("rare", "window"), ("soak", "frozen camera"), ("drift", "left on")],
+    [
+        ("router", "paper .* mixed 3"),
+        ("rare", "window"),
+        ("soak", "frozen camera"),
+        ("drift", "left on"),
+        ("faults", "ruined"),
+    ],
 )
 def test_the_studies_run(root, tmp_path, monkeypatch, capsys, study, row):
-    for name in ("VISIT", "CLEAN_SPELL", "ONE_CLASS", "FAULT", "STRETCH"):
+    for name in ("VISIT", "CLEAN_SPELL", "ONE_CLASS", "FAULT", "STRETCH", "BROKEN_FRAMES", "NOTICE_WITHIN"):
         monkeypatch.setattr(studies, name, 6)
     monkeypatch.setattr(studies, "STANDARD", CORRUPTIONS)
     monkeypatch.setattr(studies, "ROUTED_PHOTOS", 8)

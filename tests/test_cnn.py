@@ -40,6 +40,7 @@ def test_a_long_run_of_one_class_does_not_outweigh_the_others():
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_an_expert_normalises_by_the_mixture_of_earlier_images(preset):
     fields = {"router": "single", "cfa": "off", "class_rate": 0.5, "common_share": 0.0}
+    fields |= {"exposure": False, "recentre": False}
     model, twin, x = calibrated("resnet", preset, **fields), base("resnet").eval(), tinted(1)
     model.calibrate(2 * clean(112))  # unlike the running statistics
     norms, inputs = [module for module in twin.modules() if isinstance(module, nn.BatchNorm2d)], {}

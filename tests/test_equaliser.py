@@ -11,10 +11,11 @@ import transformers
 from tiny import base, calibrated, clean, logits_of, mixed, noisy, tinted, trained
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.spectrum import FLOOR, PatchDCT, spectrum
+from hf_swiftta.experts import gradient
+from hf_swiftta.spectrum import FLOOR, PatchDCT
 
 #: An expert that takes no step, so that all it does is equalise.
-ALONE = {"router": "single", "cfa": "off", "images_per_step": 10**6}
+ALONE = {"router": "single", "cfa": "off", "images_per_step": 10**6, "exposure": False, "guard": False}
 
 
 def naive_coefficients(pixels, height=8, width=8):
@@ -55,7 +56,8 @@ def test_the_transform_is_the_dct_of_each_patch_and_can_be_undone(seed):
 
 
 @pytest.mark.parametrize("domain", [noisy, tinted, lambda count: 0.1 * clean(count, 5) + torch.rand(count, 1, 1, 1)])
-def test_the_filter_follows_its_definition(domain):
+def test_the_filter_follows_its_definition(domain, monkeypatch):
+    monkeypatch.setattr(gradient, "PRIOR_SCENES", 0)
     model, x = calibrated(**ALONE), domain(24)
     model(x[:7]), model(x[7:20])
     home, away, new = map(naive_coefficients, (clean(100), x[:20], x[20:]))
@@ -68,14 +70,20 @@ def test_the_filter_follows_its_definition(domain):
     np.testing.assert_allclose(naive_coefficients(embedded(model, x[20:])), new, atol=2e-3)
 
 
+def test_one_scene_moves_it_a_quarter_of_the_way():
+    once, often, x = calibrated(**ALONE), calibrated(**ALONE), tinted(1)
+    once(x), often(x.expand(600, -1, -1, -1))
+    torch.testing.assert_close(4 * offset_of(once), offset_of(often), atol=1e-3, rtol=1e-3)
+
+
 def test_haze_is_undone():
-    model, x = calibrated(**ALONE), clean(40, 7)
+    model, x = calibrated(**ALONE), clean(300, 7)
     model(0.2 * x + 0.6)
     assert (embedded(model, 0.2 * x + 0.6) - x).std() < 0.1 * x.std()
 
 
 def test_a_covered_lens_is_amplified_no_more_than_the_limit():
-    model, x = calibrated(**ALONE), 1e-5 * torch.randn(8, 3, 32, 32)
+    model, x = calibrated(**ALONE), 1e-5 * torch.randn(200, 3, 32, 32)
     model(x)
     gain = naive_coefficients(embedded(model, x)).std(1) / naive_coefficients(x).std(1)
     assert gain.max() == pytest.approx(32, rel=0.01)
@@ -89,7 +97,7 @@ def test_images_with_no_expert_are_untouched_beside_those_with_one():
 
 
 def test_it_follows_its_domain_when_settled_but_not_when_pinned():
-    model = calibrated(router="single", cfa="off")
+    model = calibrated(router="single", cfa="off", exposure=False, guard=False)
     model(tinted(16))
     expert = model._keeper.state.bank.experts[1]
     course = replace(expert.course, measured=128, level=1e3, best=1e3, settled=True)
@@ -154,19 +162,3 @@ def test_one_calibration_serves_both_routers(saved, loaded, tmp_path):
     model = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model, config=twin.swiftta_config)
     for seed in range(3):
         assert torch.equal(model(mixed(18, seed)).logits, twin(mixed(18, seed)).logits)
-
-
-@pytest.mark.parametrize("grain", [1, 2])
-@pytest.mark.parametrize("strength", [0.02, 0.5])
-def test_static_is_told_from_a_noisy_scene_but_not_from_a_clean_texture(grain, strength):
-    torch.manual_seed(0)
-    dct = PatchDCT(3, 16, 16)
-
-    def field(side):
-        return torch.nn.functional.interpolate(torch.randn(20, 3, side, side), (224, 224), mode="bilinear")
-
-    scenes, static = field(6), field(224 // grain)
-    source, noise, both = (spectrum(dct(x)) for x in (scenes, strength * static, strength * (0.3 * scenes + static)))
-    assert dct.is_static(noise, source.mean(0)).all()
-    assert not dct.is_static(torch.cat([source, both]), source.mean(0)).any()
-    assert not dct.is_static(noise, noise.mean(0)).any()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import calibrated, mixed, noisy, snapshot, tinted, trained
+from tiny import calibrated, mixed, noisy, tinted, trained
 
 from hf_swiftta.config import Settings
 from hf_swiftta.experts.course import Course
@@ -49,7 +49,8 @@ def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
 
 @pytest.mark.parametrize("guard", [True, False])
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
-def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog):
+def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog, monkeypatch):
+    monkeypatch.setattr("hf_swiftta.experts.standing.fault_in", lambda *_: None)  # the gap's guard, alone
     model = calibrated(kind, router="single", cfa="off", class_term=False, equaliser=False, guard=guard)
     for seed in range(60):
         model(tinted(8, seed))
@@ -97,5 +98,6 @@ def test_only_images_whose_expert_learns_pay_for_a_gradient(kind):
 def test_a_frozen_camera_is_served_and_teaches_nothing(kind):
     model, frame = trained(kind, cfa="off"), noisy(1, 9)
     model(frame)
-    before = snapshot(model)
-    assert model(frame.expand(40, -1, -1, -1)).expert_ids.all() and snapshot(model) == before
+    before = model.experts, model._package(False, None).files
+    assert model(frame.expand(40, -1, -1, -1)).expert_ids.all()
+    assert (model.experts, model._package(False, None).files) == before

@@ -53,7 +53,7 @@ def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
     from hf_swiftta.experts.bank import Bank
     from hf_swiftta.router import MEMORY, Domains
 
-    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._engine.descriptor_width
+    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._engine.point_width
     domains = Domains(
         tuple(range(17)), (9,) * 17, torch.randn(17, width), torch.randn(MEMORY, width), torch.rand(MEMORY), 17
     )

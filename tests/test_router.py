@@ -4,7 +4,8 @@ import torch
 
 from hf_swiftta.benchmark.metrics import purity
 from hf_swiftta.config import Settings
-from hf_swiftta.router import ROUTERS, Domains
+from hf_swiftta.router import ROUTERS, Domains, Views
+from hf_swiftta.scenes import SIDE, News
 from hf_swiftta.statistics import SourceSpace
 
 WIDTH = 200
@@ -16,10 +17,24 @@ def images(count, axis=0, distance=0.0):
     return torch.randn(count, WIDTH) / WIDTH**0.5 + distance**0.5 * torch.eye(WIDTH)[axis]
 
 
-def route(points, domains=None, learn=True, pinned=(), **fields):
-    settings = Settings(**fields)
-    router = ROUTERS[settings.router](SPACE, settings)
-    return router.route(domains or Domains.empty(WIDTH), points, [False] * len(points), learn=learn, pinned=pinned)
+def outlines(count):
+    """Of unrelated scenes."""
+    return torch.nn.functional.normalize(torch.randn(count, SIDE**2), dim=1)
+
+
+def route(points, domains=None, learn=True, pinned=(), seen=None, lifted=False, clean_score=None, **fields):
+    settings, count = Settings(**fields), len(points)
+    views = Views(points, outlines(count) if seen is None else seen, [False] * count, [False] * count, [lifted] * count)
+    router = ROUTERS[settings.router](SPACE, settings, clean_score)
+    return router.route(domains or Domains.empty(WIDTH + 1), views, learn=learn, pinned=pinned)
+
+
+def moving(count, step=0.25):
+    """The outlines of one take that keeps changing."""
+    frames = [outlines(1)[0]]
+    for noise in outlines(count - 1):
+        frames.append(torch.nn.functional.normalize(frames[-1] + step * noise, dim=0))
+    return torch.stack(frames)
 
 
 def test_paper_router_is_equation_1():
@@ -50,6 +65,40 @@ def test_a_still_camera_on_a_clean_scene_founds_nothing():
     assert not route(images(1) + 0.05 * images(100)).spawns
 
 
+def test_frames_of_one_take_are_not_the_samples_that_as_many_scenes_are():
+    points = images(100, distance=1.5)
+    take, photos = route(points, seen=moving(100)), route(points)
+    assert photos.spawns and photos.news.count(News.SCENE) == 100
+    assert not take.spawns and take.news.count(News.SCENE) < 10 < take.news.count(News.CHANGE)
+
+
+@pytest.mark.parametrize(("distance", "lifted"), [(20, False), (0, True)])
+def test_one_scene_founds_an_expert_only_if_it_lives_and_lies_beyond_all_content(distance, lifted):
+    points = images(1, distance=distance) + 0.05 * images(200)
+    assert len(route(points, seen=moving(200), lifted=lifted).spawns) == 1
+    frozen = route(points, seen=outlines(1).expand(200, -1), lifted=lifted)
+    assert not frozen.spawns and frozen.news[1:] == [News.NONE] * 199
+
+
+def test_the_same_scene_in_another_domain_is_another_sample():
+    routing = route(torch.cat([images(1), images(1, distance=20)]), seen=outlines(1).expand(2, -1))
+    assert routing.news == [News.SCENE] * 2
+
+
+def test_cameras_that_take_turns_keep_a_scene_each():
+    routing = route(images(20, distance=2).repeat(10, 1)[:3].repeat(60, 1), seen=outlines(3).repeat(60, 1))
+    assert routing.news.count(News.SCENE) == len(routing.domains.recent) == 3 and not routing.spawns
+
+
+@pytest.mark.parametrize("distance", [0.07, 0.5])
+@pytest.mark.parametrize(("score", "founded"), [(0.9, 0), (0.5, 1)])
+def test_a_mild_shift_gets_an_expert_only_if_the_model_is_troubled(distance, score, founded):
+    domains = None
+    for points in images(160, distance=distance).split(16):
+        domains = route(points, domains, clean_score=0.9).scored([score] * 16).domains
+    assert len(domains.ids) - 1 == founded
+
+
 def test_a_shift_well_inside_the_radius_is_found():
     routing = route(images(100, distance=0.5))
     assert not any(routing.novel) and set(routing.ids[30:]) == {1}
@@ -67,8 +116,8 @@ def test_domains_are_told_apart(order):
 def test_an_expert_between_two_domains_is_split():
     points = torch.cat([images(60, 1, 0.35), images(60, 2, 0.35)]) + 0.7**0.5 * torch.eye(WIDTH)[0]
     index = torch.randperm(120)
-    blend = points.mean(0, keepdim=True)
-    start = Domains((0, 1), (0, 50), torch.cat([0 * blend, blend]), torch.zeros(0, WIDTH), torch.zeros(0), 2)
+    blend = torch.nn.functional.pad(points.mean(0, keepdim=True), (0, 1))
+    start = Domains((0, 1), (0, 50), torch.cat([0 * blend, blend]), torch.zeros(0, WIDTH + 1), torch.zeros(0), 2)
     routing = route(points[index], start)
     assert routing.spawns[0].parent == 1
     assert purity(routing.ids[60:], (index[60:] // 60).tolist()) > 0.95
@@ -83,12 +132,13 @@ def test_an_expert_does_not_follow_a_fading_shift_into_the_source():
 @pytest.mark.parametrize("router", ["groups", "paper"])
 def test_the_cap_holds_ids_are_fresh_and_batching_does_not_matter(router):
     points = torch.cat([images(12, axis, 4) for axis in range(12)])
-    whole = route(points, router=router, max_experts=3)
+    seen = outlines(len(points))
+    whole = route(points, seen=seen, router=router, max_experts=3)
     assert len(whole.domains.ids) == 4 and whole.merges
     assert [spawn.id for spawn in whole.spawns] == list(range(1, len(whole.spawns) + 1))
     domains, ids = None, []
-    for part in points.split(7):
-        routing = route(part, domains, router=router, max_experts=3)
+    for part, own in zip(points.split(7), seen.split(7), strict=True):
+        routing = route(part, domains, seen=own, router=router, max_experts=3)
         domains, ids = routing.domains, ids + routing.ids
     assert ids == whole.ids and torch.equal(domains.centroids, whole.domains.centroids)
 

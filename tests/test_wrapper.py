@@ -55,13 +55,13 @@ def test_an_image_is_served_by_its_own_expert_whatever_else_the_batch_holds(kind
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_output_precedes_the_update_and_takes_one_pass(kind):
+def test_an_output_precedes_the_update_and_only_one_image_in_16_takes_a_second_pass(kind):
     model, x, passes = trained(kind), noisy(16, 9), []
     with model.frozen():
         expected = model(x).frame_logits
-    model.model.register_forward_hook(lambda *_: passes.append(1))
+    model.model.register_forward_hook(lambda _, __, output: passes.append(len(getattr(output, "logits", output))))
     out = model(x)
-    assert torch.equal(out.frame_logits, expected) and len(passes) == 1
+    assert torch.equal(out.frame_logits, expected) and passes == [16, 1]
     assert not any(tensor.requires_grad for tensor in out.values())
     assert not torch.equal(model(x).frame_logits, expected)
 
@@ -76,9 +76,10 @@ def test_experts_close_their_gap(kind):
 
 
 @pytest.mark.parametrize("units", ["relative", "plain"])
-def test_a_step_matches_training_the_norms_by_hand(units):
+def test_a_step_matches_training_the_norms_by_hand(units, monkeypatch):
+    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
     fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "cfa": "off", "equaliser": False}
-    model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, **fields), tinted(8)
+    model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, recentre=False, **fields), tinted(8)
     model(x)
 
     twin, source = base().eval(), model._keeper.state.calibration.source
@@ -108,9 +109,12 @@ def test_a_step_matches_training_the_norms_by_hand(units):
 
 
 @pytest.mark.parametrize("feedback", [True, False])
-def test_experts_learn_from_cfa_only_with_feedback(feedback):
-    smoothed, alone = (calibrated(router="single", cfa=cfa, cfa_feedback=feedback) for cfa in ("filter", "off"))
-    for seed in range(10):
+def test_experts_learn_from_cfa_only_with_feedback(feedback, monkeypatch):
+    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
+    monkeypatch.setattr("hf_swiftta.cfa.SHARE_PRIOR", 1e9)  # so that this model's one favourite passes for a run
+    fields = {"router": "single", "cfa_feedback": feedback, "recentre": False, "guard": False}
+    smoothed, alone = (calibrated(cfa=cfa, **fields) for cfa in ("filter", "off"))
+    for seed in range(20):
         out, plain = smoothed(tinted(8, seed)), alone(tinted(8, seed))
     assert torch.equal(out.frame_logits, plain.frame_logits) != feedback
     believed = out.logits.argmax(1)

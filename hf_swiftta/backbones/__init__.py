@@ -52,5 +52,5 @@ def take_over(backbone: Backbone, checkpointing: bool) -> None:
                     module, name, nn.Parameter(tensor.clone()) if isinstance(tensor, nn.Parameter) else tensor.clone()
                 )
     backbone.model.requires_grad_(False).eval()
-    hooks.install(backbone.hooked_modules())
+    hooks.install([*backbone.hooked_modules(), *backbone.heads])
     hooks.install_checkpoints(backbone.blocks if checkpointing else ())

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks import Arguments, Taps
+from ..numerics import non_finite_rows
+from ..scenes import News
 from ..statistics import describe
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ class Backbone(ABC):
     channels: int
     classes: int
     blocks: Sequence[nn.Module] = ()  # that checkpointing may compute again
+    heads: Sequence[nn.Linear] = ()  # whose input can be re-centred
+    teaches: ClassVar[News] = News.SCENE  # the least that a frame must add for an expert to learn from it
 
     def __init__(self, model: Any, architecture: str) -> None:
         self.model, self.architecture = model, architecture
@@ -97,10 +101,6 @@ class Backbone(ABC):
     def describe_glance(self, pixels: Tensor, glance: Tensor) -> Tensor:
         """(images, glance_width)."""
         return self.describe(glance)
-
-    def static_rows(self, descriptors: Tensor, clean: Tensor) -> list[bool]:
-        """Which glances show pure noise, given the mean descriptor of clean ones."""
-        return [False] * len(descriptors)
 
     def resume(self, pixels: Tensor, hidden: Tensor) -> Tensor:
         """The logits, for a caller who has `stem(pixels)` already."""
@@ -196,13 +196,3 @@ def _input_of(backbone: Backbone, pixels: Tensor) -> Tensor:
     with taps, contextlib.suppress(_Reached):
         backbone.logits(pixels)
     return backbone.routed(seen)
-
-
-def non_finite_rows(batch: Tensor) -> list[int]:
-    rows = batch.flatten(1)
-    return (~torch.stack([rows.amin(1), rows.amax(1)]).isfinite().all(0)).nonzero().flatten().tolist()
-
-
-def blank_rows(pixels: Tensor) -> list[bool]:
-    """Which images are a single flat colour."""
-    return (pixels.amin((2, 3)) == pixels.amax((2, 3))).all(1).tolist()

@@ -45,6 +45,7 @@ class CNN(Backbone):
         head, stem = layers[-1], next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
         self.channels = stem.in_channels if stem else 3
         self.classes = head.out_features if isinstance(head, nn.Linear) else head.out_channels
+        self.heads = [head] if isinstance(head, nn.Linear) and head.bias is not None else []
         problem = getattr(getattr(model, "config", None), "problem_type", None)
         if self.classes < 2 or problem in ("regression", "multi_label_classification"):
             raise ValueError(

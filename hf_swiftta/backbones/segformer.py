@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..config import PAPER, Settings
 from ..hooks import Arguments, Taps
+from ..scenes import News
 from .base import SEGMENTATION, TransformerBackbone
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _COMMON = {
     "separation": 0.3,
     "equaliser": False,
+    "recentre": False,
     "entropy_weight": 0.0,
     "class_term": False,
     "gradient_momentum": 0.9,
@@ -35,6 +37,7 @@ class SegFormer(TransformerBackbone):
     fewest_images = 4
     advised_images = 16
     watch_every = 4
+    teaches = News.CHANGE  # a frame's moments come from many places and classes, and so hold little of its content
 
     def __init__(self, model: Any, architecture: str) -> None:
         super().__init__(model, architecture)
@@ -80,6 +83,8 @@ class SegFormer(TransformerBackbone):
             raise ValueError(
                 "SegFormer learns from the alignment loss alone. Leave entropy_weight and class_term unset."
             )
+        if settings.recentre:
+            raise ValueError("recentre=True is for classifiers, whose head reads one vector an image. Leave it unset.")
         return super().learner(settings)
 
     def check_size(self, height: int, width: int, processor_size: tuple[int, int] | None) -> None:

@@ -104,11 +104,6 @@ class ViT(TransformerBackbone):
         """The spectrum of all patches costs next to nothing, and makes up for those that the glance skips."""
         return torch.cat([self.describe(glance), SPECTRUM_WEIGHT * spectrum(self.dct(pixels))], dim=1)
 
-    def static_rows(self, descriptors: Tensor, clean: Tensor) -> list[bool]:
-        """Pure noise looks like a noisy domain, whose equaliser would take it for a faint scene and amplify it."""
-        spectra, source = (values[..., self.descriptor_width :] / SPECTRUM_WEIGHT for values in (descriptors, clean))
-        return self.dct.is_static(spectra, source).tolist()
-
     def _embed(self, pixels: Tensor) -> Tensor:
         return self.embeddings(pixels, interpolate_pos_encoding=tuple(pixels.shape[2:]) != self.native_size)
 

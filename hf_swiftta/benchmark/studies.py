@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +15,24 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import cfa
+from ..calibration import Calibration
 from ..config import SwiTTAConfig, resolve
 from ..engine import Engine
 from ..hub.card import table
 from ..images import batched
 from ..processors import preprocess
-from ..router import Domains
+from ..router import Domains, Views
 from ..wrapper import SwiTTAWrapper
 from .corpus import Photos
 from .corruptions import CLEAN, STANDARD
+from .faults import BROKEN_FEEDS, DAMAGES
 from .metrics import purity
 from .photo_stream import NOISE, UNLABELLED, Stream, pure_noise
 
 ROUTED_PHOTOS = 100  # a domain
 RECURRING = ("gaussian_noise", "snow", "contrast")
 VISIT, CLEAN_SPELL, ONE_CLASS, FAULT, STRETCH = 380, 300, 500, 240, 500
+BEFORE_FAULTS, BROKEN_FRAMES, NOTICE_WITHIN = 96, 48, 208
 DRIFT_STEP, OLD_AGE = 160, 1_000_000
 
 
@@ -58,6 +62,14 @@ class Bench:
         return np.resize(np.random.default_rng(self.seed).permutation(len(self.photos.labels)), count)
 
 
+def _seen(engine: Engine, calibration: Calibration, pixels: Tensor) -> tuple[Any, ...]:
+    """What a router is shown of a batch, then the base model's top scores."""
+    frames = engine.frames(calibration, pixels)
+    descriptors = engine.describe(frames.pixels, engine.look(frames.pixels))
+    scores = engine.backbone.logits(frames.pixels).float().softmax(1).amax(1).tolist()
+    return descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted, scores
+
+
 def router(bench: Bench) -> str:
     backbone, calibration = bench.model._engine.backbone, bench.model._keeper.state.calibrated()
     names = (*STANDARD, CLEAN)
@@ -67,15 +79,19 @@ def router(bench: Bench) -> str:
     for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
         engine = Engine(backbone, resolve(config, backbone.presets))
         with torch.no_grad():
-            descriptors = torch.cat([engine.describe(x, engine.look(x)) for x in bench.batches(stream.images())])
+            seen = [_seen(engine, calibration, pixels) for pixels in bench.batches(stream.images())]
+        columns = [[row for batch in column for row in batch] for column in zip(*seen, strict=True)]
         for name, order in orders.items():
-            with torch.autocast("cpu", enabled=False):
-                routing = engine.router(calibration).route(
-                    Domains.empty(engine.descriptor_width), descriptors[order], [False] * len(order), learn=True
-                )
-            untouched = (np.array(routing.ids)[domains[order] == CLEAN] == 0).mean()
-            counts = (len(routing.domains.ids) - 1, len(routing.spawns))
-            pure = purity(routing.ids, domains[order])
+            known, ids, founded = Domains.empty(engine.point_width), [], 0
+            for rows in np.array_split(order, len(order) // backbone.batch_size):
+                descriptors, outlines, *flags, scores = ([column[row] for row in rows] for column in columns)
+                views = Views(torch.stack(descriptors), torch.stack(outlines), *flags)
+                with torch.autocast("cpu", enabled=False):
+                    routing = engine.router(calibration).route(known, views, learn=True).scored(scores)
+                known, ids, founded = routing.domains, ids + routing.ids, founded + len(routing.spawns)
+            untouched = (np.array(ids)[domains[order] == CLEAN] == 0).mean()
+            counts = (len(known.ids) - 1, founded)
+            pure = purity(ids, domains[order])
             lines.append([config.preset, name, f"{pure:.2f}", *counts, f"{untouched:.0%}"])
     return table(["Preset", "Order", "Purity", "Experts", "Ever founded", "Clean left unadapted"], lines)
 
@@ -136,6 +152,33 @@ def soak(bench: Bench) -> str:
     worst = np.convolve(np.concatenate(excess), np.ones(STRETCH) / STRETCH, "valid").max()
     header = ["Spell", "Frames", "Unadapted error (%)", "Adapted", "Experts", "Settled", "Rollbacks"]
     return f"{table(header, lines)}\n\nThe worst stretch of {STRETCH} labelled frames, less unadapted: {worst:+.1f}"
+
+
+def faults(bench: Bench) -> str:
+    """A model learns one corruption. Then its feed breaks in several ways, and at last its expert does."""
+    model, photos, rng = bench.model, bench.under("gaussian_noise"), np.random.default_rng(bench.seed)
+    taught, later = np.split(bench.deck(BEFORE_FAULTS + NOTICE_WITHIN), [BEFORE_FAULTS])
+    bench.classes(map(photos.image, taught))
+    rows: list[list[object]] = []
+    for name, frame in BROKEN_FEEDS.items():
+        before = model.experts
+        bench.classes(frame(photos.image(later[0]), rng) for _ in range(BROKEN_FRAMES))
+        learnt = sum(expert.images for expert in model.experts) - sum(expert.images for expert in before)
+        rows.append([name, f"founded {len(model.experts) - len(before)} experts, and taught {learnt} frames"])
+
+    expert_id, healthy = max(model.experts, key=lambda expert: expert.images).id, model._keeper.state
+    for name, damage in DAMAGES.items():
+        expert = damage(healthy.bank.get(expert_id), torch.Generator().manual_seed(bench.seed))
+        state = replace(healthy, bank=healthy.bank.with_expert(expert_id, expert))
+        model._keeper.commit(lambda _, state=state: state)  # type: ignore[misc]
+        outcome, seen = f"not withdrawn in {len(later)} frames", 0
+        for pixels in bench.batches(map(photos.image, later)):
+            seen += len(model(pixels).logits)
+            if fault := model._keeper.state.bank.get(expert_id).standing.fault:
+                outcome = f"withdrawn after {seen} frames, as {fault}"
+                break
+        rows.append([name, outcome])
+    return table(["Fault", "Outcome"], rows)
 
 
 def drift(bench: Bench) -> str:

@@ -37,12 +37,13 @@ class Workloads:
         self.shown = 0
         if not base.is_calibrated:
             count = base._engine.backbone.advised_images
-            base.calibrate(self._noise(1) * (1 + index / count) for index in range(count))
+            base.calibrate(self._images([0], 0) for _ in range(count))
         self.calibration, engine = base._keeper.state.calibrated(), base._engine
         examples = (self._images([domain], 1) for domain in range(MOST_EXPERTS))
         with torch.no_grad():
             described = [engine.describe(pixels, engine.look(pixels)) for pixels in examples]
-        self.centroids = self.calibration.space(torch.cat(described))
+        router = engine.router(self.calibration)
+        self.centroids = torch.stack([router.place(descriptor, False) for descriptor in torch.cat(described)])
 
     def _noise(self, count: int) -> Tensor:
         return 0.05 * torch.randn(count, 3, *self.size, generator=self.generator)
@@ -50,7 +51,9 @@ class Workloads:
     def _images(self, domains: list[int], strength: float | Tensor) -> Tensor:
         height, width = self.size
         tiled = self.tiles[domains].repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
-        scene = torch.linspace(-0.1, 0.1, width)  # or a ViT would take the image for pure noise
+        # Each is a scene of its own, with too much contrast for the exposure and too much structure for noise.
+        coarse = torch.randn(len(domains), 1, 8, 8, generator=self.generator)
+        scene = 0.3 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
         return (scene + strength * tiled + self._noise(len(domains))).to(self.base.device)
 
     def batch(self, case: str, size: int) -> Tensor:
@@ -83,7 +86,7 @@ class Workloads:
             taught = sum(expert.images for expert in model.experts) - before
             if not out.expert_ids.all() or taught != (0 if kind == "frozen" else len(pixels)):
                 raise ValueError(f"{name}: not every image reached its expert, so the time would flatter it.")
-            # The router forgets this batch, so that the next is no repeat.
+            # The router forgets this batch, so that the bank stays as it was put together.
             experts = {i: model._keeper.state.bank.experts.get(i, expert) for i in bank.experts}
             model._change_bank(lambda _: Bank(domains, experts))
             return out.logits

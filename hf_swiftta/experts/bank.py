@@ -28,7 +28,7 @@ class ExpertSummary:
     Attributes:
         id: As in `expert_ids`. Never reused.
         name: The caller's, if any.
-        images: How many it has learnt from.
+        images: How many it has learnt from. Frames that show nothing new are not among them.
         steps: How many updates it has made.
         first_gap: How far its features were from the source's at its first step. 0 is as close as clean images.
         gap: The same, now.
@@ -36,6 +36,8 @@ class ExpertSummary:
         rollbacks: How often the guard has put it back to an earlier state.
         pinned: Whether it is kept as it is.
         merged: The ids of experts that were merged into it (the latest 256).
+        withdrawn: Whether it was found to do harm, so that the base model serves its domain.
+        alarm: Why it was withdrawn, or that its domain gets one answer whatever it shows.
     """
 
     id: int
@@ -58,8 +60,8 @@ class Bank:
     experts: Mapping[int, Expert]
 
     @classmethod
-    def empty(cls, descriptor_width: int, next_id: int = 1) -> Bank:
-        return cls(Domains.empty(descriptor_width, next_id), {})
+    def empty(cls, point_width: int, next_id: int = 1) -> Bank:
+        return cls(Domains.empty(point_width, next_id), {})
 
     def emptied(self) -> Bank:
         return self.empty(self.domains.centroids.shape[1], self.domains.next_id)
@@ -68,7 +70,7 @@ class Bank:
     def pinned(self) -> list[int]:
         return [expert_id for expert_id, expert in self.experts.items() if expert.pinned]
 
-    def summaries(self) -> tuple[ExpertSummary, ...]:
+    def summaries(self, labels: Mapping[int, str]) -> tuple[ExpertSummary, ...]:
         return tuple(
             ExpertSummary(
                 expert_id,
@@ -81,6 +83,8 @@ class Bank:
                 e.course.rollbacks,
                 e.pinned,
                 e.merged,
+                e.standing.fault is not None,
+                e.standing.alarm(labels),
             )
             for expert_id, e in self.experts.items()
         )
@@ -106,7 +110,9 @@ class Bank:
         """The experts that serve a batch: the bank's, and those that the batch founded."""
         experts = dict(self.experts)
         for spawn in routing.spawns:
-            experts[spawn.id] = learner.new_expert(experts.get(spawn.parent))
+            parent = experts.get(spawn.parent)
+            parent = None if parent and parent.standing.fault else parent
+            experts[spawn.id] = replace(learner.new_expert(parent), offset=parent.offset if parent else None)
         return experts
 
     @classmethod
@@ -116,7 +122,7 @@ class Bank:
         for merge in routing.merges:
             kept, gone = experts[merge.into], experts.pop(merge.id)
             experts[merge.into] = replace(
-                learner.blend(kept, gone, merge.share),
+                kept if gone.standing.fault else learner.blend(kept, gone, merge.share),
                 images=kept.images + gone.images,
                 name=kept.name or gone.name,
                 merged=(*kept.merged, *gone.merged, merge.id)[-MERGES_KEPT:],

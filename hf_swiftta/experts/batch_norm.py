@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 MOST_BYTES = 2_000_000  # of an expert: decides how many classes have a slot
 PRIOR_IMAGES = 8  # "blend": a new expert starts as if it had seen this many images just like the source
 CLEAN_PRIOR_IMAGES = 16  # the calibration's moments are drawn to the running statistics by this many images
+SHALLOW = 0.25  # the share of the norms that a shallow expert adapts
 _KEPT = ("total", "weights")  # without the rest, an expert serves the same and can still learn
 _SMALLEST_VARIANCE = 1e-3  # as a share of the source's
 
@@ -69,10 +71,13 @@ class BatchNormLearner(Learner):
               differ from the running statistics, and taking that difference away does harm.
     """
 
+    exact = True
+
     def __init__(self, norms: Mapping[str, nn.BatchNorm2d], classes: int, settings: Settings) -> None:
         self.norms, self.classes, self.settings = norms, classes, settings
         self.widths = [norm.num_features for norm in norms.values()]
         self.features = 2 * sum(self.widths)
+        self.shallow_width = sum(self.widths[: math.ceil(SHALLOW * len(norms))])
         self.slots = max(1, min(classes, (MOST_BYTES - 4 * (classes + self.features)) // (4 * self.features + 16)))
 
     # Calibration. With none, the running statistics stand for clean images.
@@ -133,7 +138,10 @@ class BatchNormLearner(Learner):
         """The centre and the spread of z' = (z - centre) / sqrt(spread): (2, channels)."""
         (mean, variance), (target_mean, target_variance) = map(_normaliser, self._ends(source, expert))
         spread = variance / target_variance
-        return torch.stack([mean - target_mean * spread.sqrt(), spread])
+        mapping = torch.stack([mean - target_mean * spread.sqrt(), spread])
+        if expert.shallow:
+            mapping[:, self.shallow_width :] = torch.tensor([[0.0], [1.0]])
+        return mapping
 
     def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
         own = _Source(list(self.norms.values()))

@@ -12,6 +12,7 @@ from ..spectrum import FLOOR, PatchDCT, spectrum
 
 STRENGTH = 0.5  # of the way to the source's spectrum. All the way would turn a blur's lost detail into noise
 MOST_GAIN = 32
+PRIOR_SCENES = 3  # what an expert starts from counts as so many scenes: the spectrum of one is mostly its content
 
 
 class Equaliser:

@@ -14,7 +14,8 @@ from ..hooks import Arguments, Taps
 from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted
 from ..statistics import track
 from .course import Course
-from .equaliser import Equaliser
+from .depth import FEW_CLASSES
+from .equaliser import PRIOR_SCENES, Equaliser
 from .layer_norm import LayerNormDeltas
 from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 from .optimizer import OPTIMIZERS, Progress, step_size
@@ -146,7 +147,7 @@ class GradientLearner(Learner):
         return replace(kept, tensors=tensors, resume=self.new_expert(Expert(tensors, {})).resume, course=course)
 
     def needs_gradient(self, expert: Expert) -> bool:
-        return not expert.course.settled
+        return not (expert.course.settled or expert.shallow)
 
     def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
         pairs = [pair for name, part in self.parts.items() for pair in part.fold(source, expert.tensors[name])]
@@ -199,7 +200,8 @@ class GradientLearner(Learner):
         tuned = {}
         for expert_id, rows in pupils.items():
             expert = experts[expert_id]
-            offset = track(expert.tensors["equaliser"], expert.images, offsets[rows], self.settings.router_momentum)
+            seen = expert.images + PRIOR_SCENES
+            offset = track(expert.tensors["equaliser"], seen, offsets[rows], self.settings.router_momentum)
             tuned[expert_id] = replace(expert, tensors={**expert.tensors, "equaliser": offset})
         return tuned
 
@@ -215,10 +217,12 @@ class GradientLearner(Learner):
     ) -> dict[int, Expert]:
         """With no `deltas` the pupils are settled, and only their gap is measured."""
         settings = self.settings
-        prefix = "class_free" if settings.class_term else "target"
-        target = Target(*(source[f"{prefix}.{field.name}"] for field in fields(Target)))
+        targets = {expert_id: self._target(source, experts[expert_id]) for expert_id in pupils}
         if settings.class_term and (prototypes := self.backbone.prototypes()) is not None:
-            moments = shifted(moments, float(source["class_term"]) * class_direction(beliefs, prototypes))
+            doubted = [row for i, rows in pupils.items() if not self._believed(experts[i]) for row in rows]
+            direction = class_direction(beliefs, prototypes)
+            direction[doubted] -= class_direction(logits[doubted], prototypes)
+            moments = shifted(moments, float(source["class_term"]) * direction)
 
         values, running = moments.detach().cpu(), {}
         for expert_id, rows in pupils.items():
@@ -230,7 +234,7 @@ class GradientLearner(Learner):
         if deltas:
             slopes = torch.zeros_like(values)
             for expert_id, rows in pupils.items():
-                slopes[rows] = target.slope(running[expert_id])
+                slopes[rows] = targets[expert_id].slope(running[expert_id])
             loss = settings.alignment_weight * (moments * slopes.to(moments.device)).sum()
             if settings.entropy_weight:
                 loss = loss + settings.entropy_weight * entropy(logits).sum()
@@ -242,11 +246,23 @@ class GradientLearner(Learner):
         learnt = {}
         for expert_id, rows in pupils.items():
             sums = {name: gradient[rows].sum(0) for name, gradient in gradients.items()}
-            expert = self._accumulate(experts[expert_id], target, running[expert_id], sums, len(rows))
+            expert = self._accumulate(experts[expert_id], targets[expert_id], running[expert_id], sums, len(rows))
             # An overflow, as half precision can have, costs this lesson and no more.
             if all(tensor.sum().isfinite() for tensor in (*expert.tensors.values(), *expert.resume.values())):
                 learnt[expert_id] = expert
         return learnt
+
+    def _believed(self, expert: Expert) -> bool:
+        """Whether the class term takes a frame's own prediction at its word, or only what CFA adds to that.
+
+        Among few classes a shift soon makes one the favourite. A term that believed it would leave that bias
+        in place, and learning would deepen it until every frame got one answer.
+        """
+        return self.backbone.classes > FEW_CLASSES or bool(expert.offset and expert.offset.lopsided())
+
+    def _target(self, source: Tensors, expert: Expert) -> Target:
+        prefix = "class_free" if self.settings.class_term and self._believed(expert) else "target"
+        return Target(*(source[f"{prefix}.{field.name}"] for field in fields(Target)))
 
     def _accumulate(self, expert: Expert, target: Target, running: Tensor, sums: Tensors, images: int) -> Expert:
         state = {**expert.resume, "moments": running}
@@ -263,6 +279,9 @@ class GradientLearner(Learner):
     def _review(self, expert: Expert, gap: float) -> Expert:
         """Enough images have come in: take a step, or whatever else the expert's course calls for."""
         state, settled = dict(expert.resume), expert.course.settled
+        if expert.shallow:
+            first = gap if expert.first_gap is None else expert.first_gap
+            return replace(expert, resume=state | {"pending_images": torch.tensor(0)}, first_gap=first, gap=gap)
         course, action = expert.course.after(gap, int(state["pending_images"]), self.settings)
         expert = replace(
             expert, course=course, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap
@@ -270,7 +289,7 @@ class GradientLearner(Learner):
         if action == "go back to the copy":
             best = {name: state[f"{name}.best"].float() for name in self.parts}
             fresh = self.new_expert(Expert({**expert.tensors, **best}, {}))
-            return replace(expert, tensors=fresh.tensors, resume=fresh.resume)
+            return replace(expert, tensors=fresh.tensors, resume=fresh.resume, offset=None)
         if action == "keep a copy":
             state |= {f"{name}.best": expert.tensors[name].to(COPY_DTYPE) for name in self.parts}
         if settled:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from ..hooks import Taps
 from .course import Course
+from .head import Offset
+from .standing import Standing
 
 Tensors = Mapping[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -30,6 +32,16 @@ class Expert:
     pinned: bool = False
     merged: tuple[int, ...] = ()
     course: Course = field(default_factory=Course)
+    shallow: bool = False  # see `depth.py`
+    score: float | None = None  # the running mean of its top scores
+    standing: Standing = field(default_factory=Standing)
+    offset: Offset | None = None  # of the head's input, once it has been measured
+
+    def judged(self, standing: Standing, learner: Learner) -> Expert:
+        """With this standing; or, after a long withdrawal, an expert that knows nothing, in its place."""
+        if standing.rested:
+            return replace(learner.new_expert(None), name=self.name, merged=self.merged)
+        return replace(self, standing=standing)
 
 
 #: Called after the pass with its logits, and with the best guess at the same images' classes, also as logits.
@@ -48,6 +60,8 @@ def pupils_of(ids: Sequence[int], teaches: Sequence[bool]) -> dict[int, list[int
 
 class Learner(ABC):
     """Measures the source, applies experts in a pass, and updates them after it."""
+
+    exact = False  # whether an expert applies all that it measures, however well the model does without
 
     @abstractmethod
     def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:

@@ -10,7 +10,7 @@ import yaml
 from huggingface_hub.repocard import RepoCard
 
 from ..backbones import BACKBONES
-from .manifest import Manifest
+from .manifest import ExpertRecord, Manifest
 
 NAME = "README.md"
 BEGIN = "<!-- swiftta:begin (rewritten by every save; put your own text outside) -->"
@@ -75,11 +75,18 @@ def expert_table(manifest: Manifest) -> tuple[list[str], list[list[object]]]:
         [
             *(expert.id, expert.name or "", expert.images, expert.steps),
             *("" if gap is None else f"{gap:.3f}" for gap in (expert.first_gap, expert.gap)),
-            "pinned" if expert.pinned else "settled" if expert.course.settled else "learning",
+            _state(expert),
             expert.course.rollbacks,
         ]
         for expert in manifest.experts
     ]
+
+
+def _state(expert: ExpertRecord) -> str:
+    if expert.standing.fault:
+        return f"withdrawn: {expert.standing.fault}"
+    state = "pinned" if expert.pinned else "settled" if expert.course.settled else "learning"
+    return state if expert.standing.only_answer is None else f"{state}, with one answer to everything"
 
 
 def _section(manifest: Manifest, repo_id: str | None, subfolder: str) -> str:

@@ -14,16 +14,23 @@ import torch
 from torch import Tensor
 
 from .. import cfa
-from ..engine import Calibration, Engine
+from ..backbones.base import Backbone
+from ..calibration import Calibration
+from ..engine import Engine
 from ..experts.bank import Bank
 from ..experts.course import Course
+from ..experts.head import Offset
 from ..experts.learner import Expert, Tensors
+from ..experts.standing import HEARD, WINDOW, Standing
+from ..exposure import Exposure
+from ..grouping import FAINT_GROUP
 from ..router import MEMORY, SOURCE, Domains
+from ..scenes import OPEN_SCENES, Scenes
 from ..state import State
 from ..statistics import MAX_RANK, SourceSpace
+from . import migrations
 from .fingerprint import Fingerprint
 from .manifest import (
-    FORMAT_VERSION,
     MAX_TENSOR_BYTES,
     BaseRecord,
     CalibrationRecord,
@@ -31,11 +38,14 @@ from .manifest import (
     ExpertRecord,
     FileRecord,
     Manifest,
+    OffsetRecord,
     Origin,
+    StandingRecord,
     damaged,
 )
 
-_RECORDED = ("name", "images", "steps", "first_gap", "gap", "pinned")
+_RECORDED = ("name", "images", "steps", "first_gap", "gap", "pinned", "shallow", "score")
+_EVIDENCE = {"hearings": HEARD, "answers": WINDOW}  # a standing's tensors, and their most rows
 
 
 @dataclass(frozen=True)
@@ -76,22 +86,37 @@ def encode(
         "router.centre": calibration.centre,
         **_under("router.space", vars(calibration.space)),
         **_under("source", calibration.source),
+        "source.pictures": torch.tensor(calibration.pictures),
+        **(_under("source.exposure", vars(calibration.exposure)) if calibration.exposure else {}),
+        **({} if calibration.head is None else {"source.head": calibration.head}),
     }
     resume = {"router.recent": domains.recent, "router.recent_distances": domains.recent_distances}
+    resume |= {**_under("router.scenes", vars(domains.scenes)), "router.scores": torch.tensor(domains.scores)}
     resume |= {f"contexts.{index}": context for index, context in enumerate(state.contexts.values())}
     records = []
     for expert_id, routed in zip(domains.ids[1:], domains.counts[1:], strict=True):
         expert = bank.experts[expert_id]
         tensors |= _under(f"experts.{expert_id}", expert.tensors)
         resume |= _under(f"experts.{expert_id}", expert.resume)
-        recorded = {name: getattr(expert, name) for name in _RECORDED}
-        course = CourseRecord(**vars(expert.course))
-        records.append(ExpertRecord(id=expert_id, routed=routed, merged=list(expert.merged), course=course, **recorded))
+        standing = dict(vars(expert.standing))
+        resume |= _under(f"standing.{expert_id}", {name: standing.pop(name) for name in _EVIDENCE})
+        tensors |= {f"experts.{expert_id}.offset": expert.offset.mean} if expert.offset else {}
+        records.append(
+            ExpertRecord(
+                id=expert_id,
+                routed=routed,
+                merged=list(expert.merged),
+                course=CourseRecord(**vars(expert.course)),
+                standing=StandingRecord(**standing),
+                offset=expert.offset and OffsetRecord(scenes=expert.offset.scenes, extent=expert.offset.extent),
+                **{name: getattr(expert, name) for name in _RECORDED},
+            )
+        )
 
     files: dict[str, bytes] = {}
     backbone = engine.backbone
     manifest = Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=migrations.FORMAT_VERSION,
         config=dataclasses.asdict(engine.settings),
         base=BaseRecord(
             origin=origin,
@@ -101,7 +126,7 @@ def encode(
             fingerprint=fingerprint.signs,
         ),
         image_processor=image_processor,
-        calibration=CalibrationRecord(images=calibration.images, credit=calibration.credit),
+        calibration=CalibrationRecord(**{name: getattr(calibration, name) for name in CalibrationRecord.model_fields}),
         layout=[list(layer) for layer in engine.learner.layout().items()],
         experts=records,
         next_id=domains.next_id,
@@ -134,8 +159,18 @@ def _add(files: dict[str, bytes], kind: str, tensors: Tensors) -> FileRecord:
 class _Shelf:
     """A file's tensors, each handed out once and only if it is what the model needs."""
 
-    def __init__(self, package: Package, record: FileRecord) -> None:
-        self.tensors, self.where = package.tensors(record), package.where
+    def __init__(self, package: Package, record: FileRecord, backbone: Backbone) -> None:
+        self.tensors, self.where, manifest = package.tensors(record), package.where, package.manifest
+        try:
+            for migration in migrations.since(manifest.format_version):
+                if record == manifest.tensors:
+                    migration.tensors(self.tensors, backbone)
+                else:
+                    migration.resume(self.tensors, backbone, manifest)
+        except migrations.MISSHAPEN as error:
+            raise damaged(
+                self.where, f"{record.name} is not of format {manifest.format_version} ({error!r:.80})"
+            ) from error
 
     def rows(self, name: str, most: int) -> int:
         tensor = self.tensors.get(name)
@@ -154,6 +189,10 @@ class _Shelf:
     def take_like(self, prefix: str, template: Tensors) -> dict[str, Tensor]:
         return {name: self.take(f"{prefix}.{name}", tuple(t.shape), t.dtype) for name, t in template.items()}
 
+    def take_rows(self, name: str, none: Tensor, most: int) -> Tensor:
+        """A tensor like `none`, with up to `most` rows."""
+        return self.take(name, (self.rows(name, most), *none.shape[1:]), none.dtype)
+
     def finish(self) -> None:
         if self.tensors:
             raise damaged(self.where, f"it holds the unknown tensor {next(iter(self.tensors))!r:.80}")
@@ -161,30 +200,26 @@ class _Shelf:
 
 def decode(package: Package, engine: Engine) -> State:
     """The state in a package. `engine` must have the package's own settings."""
-    manifest, width = package.manifest, engine.descriptor_width
+    manifest, width = package.manifest, engine.point_width
     if manifest.layout != [list(layer) for layer in engine.learner.layout().items()]:
         raise damaged(package.where, "its layout does not list the layers of this model")
-    shelf = _Shelf(package, manifest.tensors)
+    shelf = _Shelf(package, manifest.tensors, engine.backbone)
     shelf.take("base.magnitudes", None)
-
-    rank, glance = shelf.rows("router.space.basis", MAX_RANK), engine.backbone.glance_width
-    shapes = {"mean": (glance,), "basis": (rank, glance), "gain": (rank,), "scale": (), "radius": ()}
-    space = SourceSpace(**{name: shelf.take(f"router.space.{name}", shape) for name, shape in shapes.items()})
-    if space.scale <= 0 or space.radius <= 0:
-        raise damaged(package.where, "the router's scale and radius must be positive")
-    measured = engine.learner.source_shapes() if manifest.calibration.images else {}
-    source = {name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()}
-    centre = shelf.take("router.centre", (engine.backbone.descriptor_width,))
-    calibration = Calibration(manifest.calibration.images, space, centre, source, manifest.calibration.credit)
+    calibration = _calibration(shelf, manifest, engine)
 
     blank, experts = engine.learner.new_expert(None), {}
     for record in manifest.experts:
         tensors = shelf.take_like(f"experts.{record.id}", blank.tensors)
+        offset = None
+        if record.offset:
+            offset = Offset(shelf.take(f"experts.{record.id}.offset", engine.head.shape), **record.offset.model_dump())
         experts[record.id] = Expert(
             tensors,
             engine.learner.new_expert(Expert(tensors, {})).resume,
             merged=tuple(record.merged),
             course=Course(**record.course.model_dump()),
+            standing=Standing(**record.standing.model_dump()),
+            offset=offset,
             **{name: getattr(record, name) for name in _RECORDED},
         )
     domains = replace(
@@ -196,24 +231,55 @@ def decode(package: Package, engine: Engine) -> State:
     shelf.finish()
     state = State(calibration, Bank(domains, experts), {})
     if manifest.resume:
-        state = _resume(state, _Shelf(package, manifest.resume), manifest, engine)
+        state = _resume(state, _Shelf(package, manifest.resume, engine.backbone), manifest, engine)
     for expert_id, expert in state.bank.experts.items():
         if not engine.learner.accepts(expert):
             raise damaged(package.where, f"expert {expert_id} has a count, variance or class out of range")
     return state
 
 
+def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibration:
+    rank, glance = shelf.rows("router.space.basis", MAX_RANK), engine.backbone.glance_width
+    shapes = {"mean": (glance,), "basis": (rank, glance), "gain": (rank,), "scale": (), "radius": ()}
+    space = SourceSpace(**{name: shelf.take(f"router.space.{name}", shape) for name, shape in shapes.items()})
+    if space.scale <= 0 or space.radius <= 0:
+        raise damaged(shelf.where, "the router's scale and radius must be positive")
+    exposure = None
+    if "source.exposure.black" in shelf.tensors:
+        shapes = Exposure.shapes(engine.backbone.channels)
+        exposure = Exposure(**{name: shelf.take(f"source.exposure.{name}", shape) for name, shape in shapes.items()})
+        if (exposure.black == exposure.white).any():
+            raise damaged(shelf.where, "the exposure's black and white must differ")
+    measured = engine.learner.source_shapes() if manifest.calibration.images else {}
+    return Calibration(
+        **manifest.calibration.model_dump(),
+        space=space,
+        centre=shelf.take("router.centre", (engine.backbone.descriptor_width,)),
+        source={name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()},
+        pictures=bool(shelf.take("source.pictures", (), torch.bool)),
+        exposure=exposure,
+        head=shelf.take("source.head", engine.head.shape) if "source.head" in shelf.tensors else None,
+    )
+
+
 def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> State:
     remembered = shelf.rows("router.recent", MEMORY)
+    outlines = shelf.take_rows("router.scenes.outlines", Scenes.none().outlines, min(remembered, OPEN_SCENES))
     domains = replace(
         state.bank.domains,
-        recent=shelf.take("router.recent", (remembered, engine.descriptor_width)),
+        recent=shelf.take("router.recent", (remembered, engine.point_width)),
         recent_distances=shelf.take("router.recent_distances", (remembered,)),
+        scenes=Scenes(outlines, shelf.take("router.scenes.changes", (len(outlines),), torch.long)),
+        scores=tuple(shelf.take_rows("router.scores", torch.zeros(0), FAINT_GROUP).tolist()),
     )
-    experts = {
-        expert_id: replace(expert, resume=shelf.take_like(f"experts.{expert_id}", expert.resume))
-        for expert_id, expert in state.bank.experts.items()
-    }
+    experts = {}
+    for expert_id, expert in state.bank.experts.items():
+        evidence: dict[str, Any] = {
+            name: shelf.take_rows(f"standing.{expert_id}.{name}", getattr(expert.standing, name), most)
+            for name, most in _EVIDENCE.items()
+        }
+        resume = shelf.take_like(f"experts.{expert_id}", expert.resume)
+        experts[expert_id] = replace(expert, resume=resume, standing=replace(expert.standing, **evidence))
     contexts = {name: shelf.take(f"contexts.{index}", None) for index, name in enumerate(manifest.streams)}
     aggregator = cfa.aggregator(engine.settings)
     for name, context in contexts.items():

@@ -12,9 +12,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..config import MAX_EXPERTS, MAX_STREAMS, Settings, SwiTTAConfig
 from ..experts.bank import MAX_NAME, MERGES_KEPT
+from ..experts.standing import Fault
+from . import migrations
+from .migrations import FORMAT_VERSION
 
 NAME = "swiftta_config.json"
-FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 8 * 2**20
 MAX_TENSOR_BYTES = 2**30
 TENSOR_FILE = r"swiftta-(bank|resume)-[0-9a-f]{16}\.safetensors"
@@ -50,6 +52,8 @@ class BaseRecord(Record):
 class CalibrationRecord(Record):
     images: _Count
     credit: Annotated[str, Field(max_length=2000)] | None
+    score: Annotated[float, Field(ge=0, le=1.001)] | None
+    answer: _Count | None
 
 
 class CourseRecord(Record):
@@ -62,16 +66,31 @@ class CourseRecord(Record):
     rollbacks: _Count
 
 
+class StandingRecord(Record):
+    frames: _Count
+    fault: Fault | None
+    only_answer: _Count | None
+
+
+class OffsetRecord(Record):
+    scenes: _Count
+    extent: _Gap
+
+
 class ExpertRecord(Record):
     id: _Id
     name: _Name | None
-    routed: _Id  # images behind its centroid
+    routed: _Id  # scenes behind its centroid
     images: _Count
     steps: _Count
     first_gap: _Gap | None
     gap: _Gap | None
     pinned: bool
+    shallow: bool
+    score: _Gap | None
     course: CourseRecord
+    standing: StandingRecord
+    offset: OffsetRecord | None
     merged: Annotated[list[_Id], Field(max_length=MERGES_KEPT)]
 
 
@@ -82,7 +101,7 @@ class FileRecord(Record):
 
 
 class Manifest(Record):
-    format_version: int
+    format_version: int  # of the tensor files. The fields here are the present format's
     config: dict[str, Any]
     base: BaseRecord
     image_processor: dict[str, Any] | None
@@ -113,7 +132,11 @@ class Manifest(Record):
         return self.model_copy(update={"base": self.base.model_copy(update={"origin": origin})})
 
     def to_bytes(self) -> bytes:
-        return (json.dumps(self.model_dump(), indent=2) + "\n").encode()
+        """In the format of its tensor files, so that a bank that is only copied stays as it was."""
+        data = self.model_dump()
+        for migration in reversed(migrations.since(self.format_version)):
+            migration.undo(data)
+        return (json.dumps(data, indent=2) + "\n").encode()
 
 
 def damaged(where: object, cause: object) -> ValueError:
@@ -140,6 +163,11 @@ def read(path: Path) -> Manifest:
             f"The bank at {path.parent} has format version {version}, but this hf-swiftta reads versions up to "
             f"{FORMAT_VERSION}. Upgrade hf-swiftta."
         )
+    try:
+        for migration in migrations.since(version):
+            migration.manifest(data)
+    except migrations.MISSHAPEN as error:
+        raise damaged(path.parent, f"{NAME} is not of format {version} ({error!r:.80})") from error
     try:
         manifest = Manifest.model_validate(data)
         _check(manifest)

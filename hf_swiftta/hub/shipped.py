@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones.base import Backbone
-from ..engine import Calibration, Engine
+from ..calibration import Calibration
+from ..engine import Engine
 from ..processors import size_in
 from . import folder, manifest
 from .fingerprint import Fingerprint

@@ -1,0 +1,82 @@
+"""Banks of earlier formats, as the present one would have saved them. Files on disk are never rewritten.
+
+A migration has two halves, since a manifest is read with no model at hand and tensors only with one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backbones.base import CLASSIFICATION, Backbone
+from ..cfa import STAY, Chains
+from ..experts.standing import Standing
+from ..scenes import PICTURE, Scenes
+
+Tensors = dict[str, Tensor]
+
+
+class Migration(NamedTuple):
+    """From one format to the next. Each part changes what it is given, which no one has checked yet."""
+
+    manifest: Callable[[dict[str, Any]], None]
+    undo: Callable[[dict[str, Any]], None]  # for a bank that is pushed as it is
+    tensors: Callable[[Tensors, Backbone], None]
+    resume: Callable[[Tensors, Backbone, Any], None]
+
+
+def _manifest_1(data: dict[str, Any]) -> None:
+    """The new stages are on, as in a new wrapper. They do nothing until a calibration has measured their source."""
+    default = data["config"]["preset"] == "default"
+    data["config"] |= {"exposure": default, "recentre": default and data["base"]["task"] == CLASSIFICATION}
+    data["calibration"] |= {"score": None, "answer": None}
+    for expert in data["experts"]:
+        expert |= {"shallow": False, "score": None, "offset": None}
+        expert["standing"] = {"frames": 0, "fault": None, "only_answer": None}
+
+
+def _undo_1(data: dict[str, Any]) -> None:
+    del data["config"]["exposure"], data["config"]["recentre"]
+    del data["calibration"]["score"], data["calibration"]["answer"]
+    for expert in data["experts"]:
+        del expert["shallow"], expert["score"], expert["offset"], expert["standing"]
+
+
+def _tensors_1(tensors: Tensors, backbone: Backbone) -> None:
+    """Format 1 kept pure noise from a ViT's experts alone, and only if the clean images were no fine texture."""
+    tensors["router.centroids"] = _not_lifted(tensors["router.centroids"])
+    pictures = False
+    if dct := getattr(backbone, "dct", None):
+        coarse = tensors["source.profile"][: dct.size].view(dct.channels, dct.height, dct.width)[0, :2, :2].flatten()
+        pictures = bool(coarse[0] - coarse[1:].mean() > PICTURE)
+    tensors["source.pictures"] = torch.tensor(pictures)
+
+
+def _resume_1(tensors: Tensors, backbone: Backbone, manifest: Any) -> None:
+    tensors["router.recent"] = _not_lifted(tensors["router.recent"])
+    tensors |= {f"router.scenes.{name}": tensor for name, tensor in vars(Scenes.none()).items()}
+    tensors["router.scores"] = torch.zeros(0)
+    for expert in manifest.experts:
+        tensors |= {f"standing.{expert.id}.{name}": getattr(Standing(), name) for name in ("hearings", "answers")}
+    for index in range(len(manifest.streams) if manifest.config["cfa"] == "filter" else 0):
+        beliefs, evidence = tensors[f"contexts.{index}"].view(len(STAY), -1).split([backbone.classes, 1], dim=1)
+        verdict = (beliefs * evidence.softmax(0)).sum(0)
+        chains = Chains.start(backbone.classes)._replace(beliefs=beliefs, verdict=verdict, evidence=evidence.T[[0, 0]])
+        tensors[f"contexts.{index}"] = chains.packed()
+
+
+def _not_lifted(points: Tensor) -> Tensor:
+    return torch.nn.functional.pad(points, (0, 1))
+
+
+_MIGRATIONS = [Migration(_manifest_1, _undo_1, _tensors_1, _resume_1)]
+FORMAT_VERSION = len(_MIGRATIONS) + 1
+#: What a migration raises on a bank that its own format would have refused.
+MISSHAPEN = (KeyError, TypeError, IndexError, RuntimeError)
+
+
+def since(version: int) -> list[Migration]:
+    return _MIGRATIONS[version - 1 :]
