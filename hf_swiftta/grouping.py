@@ -47,10 +47,10 @@ class Criterion:
                     return group
         return None
 
-    def beyond_content(self, points: Tensor, centroids: Tensor) -> bool:
-        """Whether frames of one scene, (N, D), are all too far from every centroid, (K, D), for content to explain."""
-        reaches = torch.tensor([self.reach(centroid) for centroid in centroids])
-        return bool((torch.cdist(points, centroids).square() > FAR * reaches).all())
+    def within_content(self, others: Tensor, point: Tensor) -> Tensor:
+        """Which of `others`, (N, D), are near enough to a point, (D,), for content to explain the difference."""
+        from_source = torch.minimum(others.square().sum(1), point.square().sum())
+        return (others - point).square().sum(1) < FAR * (self.radius + SAME_DIRECTION * from_source)
 
     def faint_domain(self, points: Tensor, centroids: Tensor) -> Tensor | None:
         """The centre of the last scenes that the base model served, (N, D), if they share a shift, however faint."""

@@ -6,7 +6,7 @@ Images are taken one by one, so the result does not depend on how a stream is cu
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .config import Settings
-from .grouping import FAINT_GROUP, FAR, Criterion
+from .grouping import FAINT_GROUP, Criterion
 from .scenes import News, Scenes
 from .statistics import SourceSpace, running_mean
 
@@ -123,13 +123,13 @@ class Draft:
     def recent_to_centroids(self) -> Tensor:
         return torch.cdist(self.recent, self.centroids).square()
 
-    def remember(self, point: Tensor, distance: Tensor, outline: Tensor, reach: Callable[[Tensor], float]) -> News:
+    def remember(self, point: Tensor, distance: Tensor, outline: Tensor, criterion: Criterion) -> News:
         """Note a frame. Its scene is then the last of `recent`, which holds each scene's first point.
 
         It continues a scene if it looks the same, and its domain has not changed.
         """
         closed = len(self.recent) - len(self.scenes.changes)
-        scene = self.scenes.find(outline, (self.recent[closed:] - point).square().sum(1) < FAR * reach(point))
+        scene = self.scenes.find(outline, criterion.within_content(self.recent[closed:], point))
         self.scenes, news = self.scenes.after(outline, scene)
         if scene is None or news == News.SCENE:
             self.recent = torch.cat([self.recent[1 - MEMORY :], point[None]])
@@ -251,7 +251,7 @@ class GroupRouter(Router):
         expert_id = SOURCE if novel else draft.ids[row]
         if not learn:
             return expert_id, novel, News.NONE
-        news = draft.remember(point, distances[row], outline, self.criterion.reach)
+        news = draft.remember(point, distances[row], outline, self.criterion)
         found = self._group(draft) if news == News.SCENE else self._one_scene(draft, point) if news else None
         if found is not None:
             draft.spawn(*found, draft.ids[int(draft.distances(found[0]).argmin())])
@@ -285,8 +285,8 @@ class GroupRouter(Router):
 
     def _one_scene(self, draft: Draft, point: Tensor) -> tuple[Tensor, int] | None:
         ends = torch.stack([draft.recent[-1], point])
-        alone = draft.scenes.changes[-1] >= LIVE and self.criterion.beyond_content(ends, draft.centroids)
-        return (ends.mean(0), 1) if alone else None
+        explained = any(self.criterion.within_content(draft.centroids, end).any() for end in ends)
+        return (ends.mean(0), 1) if draft.scenes.changes[-1] >= LIVE and not explained else None
 
     def _follow(self, draft: Draft, row: int, point: Tensor) -> None:
         before = draft.centroids[row].clone()

@@ -26,7 +26,7 @@ def camera(frames, seed):
     for frame in video:
         top, left = torch.randint(100, (2,), generator=generator)
         frame[:, top : top + 24, left : left + 24] += 0.5 * torch.rand(3, 1, 1, generator=generator) + 0.2
-    return video
+    return video + 0.01 * torch.randn_like(video)
 
 
 def junk(kind, frames):
@@ -91,5 +91,5 @@ def test_broken_feeds_found_nothing_and_teach_at_most_their_first_frame(kind):
 def test_a_fixed_camera_founds_no_expert_by_day_and_one_at_night(kind):
     model, later = wrapped(kind, clean(1, 77, SIZE) + 0.01 * torch.randn(24, 3, *SIZE)), camera(64, 1)
     assert not model(later).expert_ids.any() and not model.experts
-    assert model(0.07 * (later + 1) - 1 + 0.003 * torch.randn_like(later)).expert_ids[32:].all()
+    assert model(0.07 * (later + 1) - 1 + 0.003 * torch.randn_like(later)).expert_ids[16:].all()
     assert len(model.experts) == 1

@@ -82,7 +82,7 @@ def router(bench: Bench) -> str:
             seen = [_seen(engine, calibration, pixels) for pixels in bench.batches(stream.images())]
         columns = [[row for batch in column for row in batch] for column in zip(*seen, strict=True)]
         for name, order in orders.items():
-            known, ids, founded = Domains.empty(engine.point_width), [], 0
+            known, ids, founded = Domains.empty(engine.point_width), list[int](), 0
             for rows in np.array_split(order, len(order) // backbone.batch_size):
                 descriptors, outlines, *flags, scores = ([column[row] for row in rows] for column in columns)
                 views = Views(torch.stack(descriptors), torch.stack(outlines), *flags)
@@ -112,7 +112,7 @@ def rare(bench: Bench) -> str:
         aggregate = cfa.aggregator(replace(bench.model._engine.settings, cfa=kind, cfa_protect=protect))
         assert aggregate is not None
         with torch.autocast("cpu", enabled=False):
-            smoothed = [aggregate.preview({}, ["a"] * len(order))(logits[order]) for order in streams]
+            smoothed = [torch.stack(aggregate({}, logits[order].unbind(), ["a"] * len(order))[0]) for order in streams]
         kept = torch.cat([rows[49::50] for rows in smoothed]).argmax(1) == labels[events]
         groups = (right[events] & sure[events], right[events] & ~sure[events])
         lines.append([kind, protect, *(f"{int(kept[group].sum())} of {int(group.sum())}" for group in groups)])

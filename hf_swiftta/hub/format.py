@@ -98,9 +98,9 @@ def encode(
         expert = bank.experts[expert_id]
         tensors |= _under(f"experts.{expert_id}", expert.tensors)
         resume |= _under(f"experts.{expert_id}", expert.resume)
-        standing = dict(vars(expert.standing))
+        standing, offset = dict(vars(expert.standing)), expert.offset
         resume |= _under(f"standing.{expert_id}", {name: standing.pop(name) for name in _EVIDENCE})
-        tensors |= {f"experts.{expert_id}.offset": expert.offset.mean} if expert.offset else {}
+        tensors |= {f"experts.{expert_id}.offset": offset.mean} if offset else {}
         records.append(
             ExpertRecord(
                 id=expert_id,
@@ -108,7 +108,7 @@ def encode(
                 merged=list(expert.merged),
                 course=CourseRecord(**vars(expert.course)),
                 standing=StandingRecord(**standing),
-                offset=expert.offset and OffsetRecord(scenes=expert.offset.scenes, extent=expert.offset.extent),
+                offset=OffsetRecord(scenes=offset.scenes, extent=offset.extent) if offset else None,
                 **{name: getattr(expert, name) for name in _RECORDED},
             )
         )
