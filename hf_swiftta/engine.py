@@ -220,7 +220,8 @@ class Engine:
             learnt, pupils = lesson(logits, beliefs), pupils_of(ids, teaches)
             readings = read(len(ids)) - clean if learnt else clean
             for i, expert in learnt.items():
-                learnt[i] = replace(expert, offset=(expert.offset or none).after(readings[pupils[i]]))
+                if expert.offset or not plan.experts[i].offset:  # or the deltas behind these readings were rolled back
+                    learnt[i] = replace(expert, offset=(expert.offset or none).after(readings[pupils[i]]))
             return learnt
 
         return review

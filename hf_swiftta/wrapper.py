@@ -24,6 +24,7 @@ from .config import SwiTTAConfig, changed, resolve
 from .engine import Engine, Frames, Plan, Step
 from .experts.bank import Bank, ExpertSummary, checked_name
 from .experts.learner import Expert
+from .experts.standing import Standing
 from .hooks import Taps
 from .hub import folder, loading, remote, shipped
 from .hub.fingerprint import Fingerprint
@@ -406,8 +407,9 @@ class SwiTTAWrapper(nn.Module):
         self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), name=name)))
 
     def pin_expert(self, expert_id: int, pinned: bool = True) -> None:
-        """Keep an expert as it is: it serves its domain, but does not learn, move or merge."""
-        self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), pinned=bool(pinned))))
+        """Keep an expert as it is: it serves its domain, even if withdrawn, but does not learn, move or merge."""
+        changes: dict[str, Any] = {"pinned": True, "standing": Standing()} if pinned else {"pinned": False}
+        self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), **changes)))
 
     def drop_expert(self, expert_id: int) -> None:
         """Forget an expert. If its domain comes back, that gets a new one."""

@@ -58,6 +58,7 @@ def test_the_transform_is_the_dct_of_each_patch_and_can_be_undone(seed):
 @pytest.mark.parametrize("domain", [noisy, tinted, lambda count: 0.1 * clean(count, 5) + torch.rand(count, 1, 1, 1)])
 def test_the_filter_follows_its_definition(domain, monkeypatch):
     monkeypatch.setattr(gradient, "PRIOR_SCENES", 0)
+    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
     model, x = calibrated(**ALONE), domain(24)
     model(x[:7]), model(x[7:20])
     home, away, new = map(naive_coefficients, (clean(100), x[:20], x[20:]))
@@ -71,12 +72,19 @@ def test_the_filter_follows_its_definition(domain, monkeypatch):
 
 
 def test_one_scene_moves_it_a_quarter_of_the_way():
-    once, often, x = calibrated(**ALONE), calibrated(**ALONE), tinted(1)
+    once, often, x = calibrated(**ALONE), calibrated(**ALONE), noisy(1)
     once(x), often(x.expand(600, -1, -1, -1))
     torch.testing.assert_close(4 * offset_of(once), offset_of(often), atol=1e-3, rtol=1e-3)
 
 
-def test_haze_is_undone():
+def test_among_few_classes_drawings_are_not_filtered():
+    model = calibrated(**ALONE)
+    model(0.9 - clean(20, 3).clamp(min=0))
+    assert model.experts[0].images == 20 and not offset_of(model).any()
+
+
+def test_haze_is_undone(monkeypatch):
+    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
     model, x = calibrated(**ALONE), clean(300, 7)
     model(0.2 * x + 0.6)
     assert (embedded(model, 0.2 * x + 0.6) - x).std() < 0.1 * x.std()
@@ -125,7 +133,8 @@ def test_a_rollback_keeps_what_was_measured():
 
 @pytest.mark.parametrize("router", ["single", "paper"])
 @pytest.mark.parametrize(("channels", "size", "patch"), [(3, (30, 35), (4, 8)), (1, (32, 32), (2, 2))])
-def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router):
+def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router, monkeypatch):
+    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
     shape = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.ViTConfig(image_size=size, patch_size=patch, num_channels=channels, **shape)
     model = SwiTTAWrapper(transformers.ViTForImageClassification(config), SwiTTAConfig(**ALONE | {"router": router}))

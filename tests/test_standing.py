@@ -104,6 +104,12 @@ def test_after_a_long_withdrawal_the_domain_gets_a_new_start(monkeypatch, caplog
     assert (model(noisy(4, 999)).expert_ids == expert_id).all()
 
 
+def test_a_pin_overrules_a_withdrawal():
+    model, expert_id, _ = withdrawn("vit")
+    model.pin_expert(expert_id)
+    assert (model(noisy(300, 999)).expert_ids == expert_id).any() and not model.experts[expert_id - 1].withdrawn
+
+
 def test_an_expert_that_collapses_by_itself_is_withdrawn():
     fields = {"router": "single", "alignment_weight": 0.0, "entropy_weight": 1.0, "recentre": False, "cfa": "off"}
     model, said = calibrated(learning_rate=0.1, **fields), []

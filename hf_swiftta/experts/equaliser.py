@@ -45,6 +45,11 @@ class Equaliser:
         taps.before[self.projection].append(apply)
         return lambda: (_profiles(seen[0]) - source).cpu()
 
+    def drawn(self, source: Tensor, offsets: Tensor) -> Tensor:
+        """Which images lie on a ground so bright that they are drawings, and no photos seen through a filter."""
+        (clean_mean, clean_deviation), (mean, _) = self._tones(source), self._tones(source + offsets)
+        return mean[:, 0] > clean_mean[0] + clean_deviation[0]
+
     def fold(self, source: Tensor, offset: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The filter is symmetric, so to filter the projection's kernels is to filter its input."""
         weight, bias = self.projection.weight, self.projection.get_parameter("bias")

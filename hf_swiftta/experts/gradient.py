@@ -188,15 +188,20 @@ class GradientLearner(Learner):
         moments = self.backbone.watch(taps)
 
         def lesson(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
-            tuned = self._tune(experts, pupils, measure()) if measure else experts
+            tuned = self._tune(source, experts, pupils, measure()) if measure else experts
             return self._learn(source, tuned, pupils, deltas if learning else {}, moments(), logits, beliefs)
 
         return lesson
 
     def _tune(
-        self, experts: Mapping[int, Expert], pupils: Mapping[int, list[int]], offsets: Tensor
+        self, source: Tensors, experts: Mapping[int, Expert], pupils: Mapping[int, list[int]], offsets: Tensor
     ) -> dict[int, Expert]:
-        """The pupils, with equalisers that follow their domains as the router does. Settled ones do too."""
+        """The pupils, with equalisers that follow their domains as the router does. Settled ones do too.
+
+        Among few classes the deltas can learn a drawing's style, and a filter towards photos only gets in their way.
+        """
+        if self.equaliser and self.backbone.classes <= FEW_CLASSES:
+            offsets = offsets * ~self.equaliser.drawn(source["profile"], offsets)[:, None]
         tuned = {}
         for expert_id, rows in pupils.items():
             expert = experts[expert_id]
