@@ -18,7 +18,7 @@ from .experts.head import Head, Offset
 from .experts.learner import Expert, pupils_of
 from .experts.standing import ANSWER, SCORE, Standing, digest, hearings_of
 from .hooks import Arguments, Taps
-from .numerics import finite, full_precision
+from .numerics import finite, full_precision, non_finite_rows
 from .router import ROUTERS, SOURCE, Domains, Router, Routing, Views
 from .statistics import SourceSpace, track
 
@@ -129,6 +129,10 @@ class Engine:
         if not learn:
             return Step(finite(logits), plan.ids, plan.novel, bank, frames.outlines)
 
+        overflowed = {plan.ids[row] for row in non_finite_rows(logits)} & (bank.experts.keys() - bank.pinned)
+        if overflowed and self.settings.guard:  # If the pixels are at fault, the base model fails on them too.
+            withdrawn = {i: replace(bank.get(i), standing=Standing(fault="overflowed")) for i in overflowed}
+            return self.step(calibration, Bank(bank.domains, {**bank.experts, **withdrawn}), pixels, learn, in_context)
         experts, digests = dict(plan.experts), digest(finite(logits))
         standings = self._judge(plan, frames, hidden, digests) if self.settings.guard else {}
         with full_precision(pixels), torch.enable_grad():

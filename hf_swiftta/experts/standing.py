@@ -22,10 +22,11 @@ WINDOW, ONE_ANSWER = 100, 0.97  # so many frames, and this share of them with on
 SCORE, ANSWER, DISTINCT = SKETCH, SKETCH + 1, SKETCH + 2  # columns that follow a sketch
 SEVERAL = -1  # the answer of a mask that has more than one class
 
-Fault = Literal["unrelated", "collapsed"]
+Fault = Literal["unrelated", "collapsed", "overflowed"]
 FAULTS: dict[Fault, str] = {
     "unrelated": "Its answers had no relation to the base model's.",
     "collapsed": "It gave one answer to nearly everything, which the base model did not bear out.",
+    "overflowed": "Its logits were NaN or infinite.",
 }
 
 
