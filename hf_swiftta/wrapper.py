@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from . import cfa, hooks, processors
+from . import cfa, hooks
 from .backbones import backbone_for, take_over
 from .backbones.base import CLASSIFICATION, Backbone
 from .calibration import calibrate
@@ -29,7 +29,8 @@ from .hooks import Taps
 from .hub import folder, loading, remote, shipped
 from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
-from .images import ImageLike, batched, calibration_pixels, list_images, load_image
+from .media import processors
+from .media.images import ImageLike, batched, calibration_pixels, list_images, load_image
 from .numerics import finite
 from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
 from .router import SOURCE

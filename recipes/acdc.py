@@ -25,8 +25,8 @@ from hf_swiftta.benchmark.streams import DOMAIN_SETTINGS
 from hf_swiftta.cli.arguments import positive
 from hf_swiftta.hub import folder
 from hf_swiftta.hub.format import Package
-from hf_swiftta.images import spread
-from hf_swiftta.processors import preprocess, resized
+from hf_swiftta.media.images import spread
+from hf_swiftta.media.processors import preprocess, resized
 
 B5 = "nvidia/segformer-b5-finetuned-cityscapes-1024-1024"
 PUBLISHED_MIOU, FULL_SET = 56.7, 1600  # unadapted B5, on the train split at 960 x 540

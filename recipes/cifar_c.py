@@ -16,8 +16,8 @@ from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.backbones import backbone_for
 from hf_swiftta.backbones.base import CLASSIFICATION
 from hf_swiftta.benchmark import corpus, launch, methods, unitta
-from hf_swiftta.images import list_images, load_image, spread
-from hf_swiftta.processors import plain
+from hf_swiftta.media.images import list_images, load_image, spread
+from hf_swiftta.media.processors import plain
 
 
 def parse() -> argparse.Namespace:

@@ -17,8 +17,8 @@ from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.backbones.base import CLASSIFICATION
 from hf_swiftta.benchmark import corpus, launch, unitta
 from hf_swiftta.benchmark.corruptions import SIDE, centre_crop
-from hf_swiftta.images import list_images, load_image, spread
-from hf_swiftta.processors import output_size, resized
+from hf_swiftta.media.images import list_images, load_image, spread
+from hf_swiftta.media.processors import output_size, resized
 
 
 def parse() -> argparse.Namespace:

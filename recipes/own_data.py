@@ -14,7 +14,7 @@ from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.benchmark import corpus, launch, unitta
 from hf_swiftta.evaluation import data, sets
 from hf_swiftta.evaluation.subject import Subject
-from hf_swiftta.images import list_images, load_image, spread
+from hf_swiftta.media.images import list_images, load_image, spread
 
 
 def parse() -> argparse.Namespace:

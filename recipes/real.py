@@ -20,7 +20,7 @@ from hf_swiftta.benchmark.real.cache import Cache
 from hf_swiftta.benchmark.real.reels import Reel
 from hf_swiftta.benchmark.real.runner import Options, Runner
 from hf_swiftta.cli.arguments import device, field_value, positive, seed
-from hf_swiftta.images import list_images, spread
+from hf_swiftta.media.images import list_images, spread
 
 MODELS = ["google/vit-base-patch16-224", "microsoft/resnet-50"]
 FOLDERS = {"styles": "styles", "low_light": "low_light", "clips": "clips", "cameras": "fixed_camera"}  # of --data

@@ -20,7 +20,7 @@ from hf_swiftta.benchmark.memory import peak_memory
 from hf_swiftta.benchmark.workloads import CASES, Workloads
 from hf_swiftta.cli.arguments import positive
 from hf_swiftta.hub.card import table
-from hf_swiftta.processors import output_size
+from hf_swiftta.media.processors import output_size
 
 MODELS = ("google/vit-base-patch16-224", "nvidia/segformer-b5-finetuned-cityscapes-1024-1024", "microsoft/resnet-50")
 FEWEST_IMAGES = 4  # in one timing, so that it holds the work that is not done on every image

@@ -17,7 +17,7 @@ from pathlib import Path
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark import corpus, launch, studies
 from hf_swiftta.benchmark.corruptions import SIDE
-from hf_swiftta.processors import output_size, resized
+from hf_swiftta.media.processors import output_size, resized
 
 STUDIES = {
     "router": studies.router,

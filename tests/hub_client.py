@@ -13,7 +13,7 @@ from tiny import clean, mixed, pictures, snapshot
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.cli.main import main
 from hf_swiftta.hub import remote
-from hf_swiftta.processors import resized
+from hf_swiftta.media.processors import resized
 
 
 def answers(model):

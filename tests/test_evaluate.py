@@ -14,7 +14,7 @@ from tiny import base, clean, pattern, picture_folder, pictures, processor, pyth
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.evaluation import samples as limits
-from hf_swiftta.images import list_images
+from hf_swiftta.media.images import list_images
 
 NAMES = ["Tabby Cat", "dog, hound", "<b>$bird$"]
 FOLDERS = ["tabby_cat", "HOUND", "<b>$bird$"]

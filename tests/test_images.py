@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from tiny import calibrated, clean, picture_folder, pictures, processor
 
-from hf_swiftta import images, processors
+from hf_swiftta.media import images, processors
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = np.repeat(RGB[..., :1], 3, axis=2)

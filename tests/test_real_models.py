@@ -10,8 +10,8 @@ from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.benchmark import acdc, corpus
 from hf_swiftta.benchmark.metrics import class_iou, confusion
 from hf_swiftta.benchmark.photo_stream import Stream, pure_noise
-from hf_swiftta.images import list_images
-from hf_swiftta.processors import resized
+from hf_swiftta.media.images import list_images
+from hf_swiftta.media.processors import resized
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from hf_swiftta.benchmark.photo_stream import Stream
 from hf_swiftta.benchmark.real import head, streams
 from hf_swiftta.benchmark.real.reels import Reel
 from hf_swiftta.benchmark.real.runner import Runner
-from hf_swiftta.images import list_images, load_image
+from hf_swiftta.media.images import list_images, load_image
 
 CLASSES = ("dog", "house")
 

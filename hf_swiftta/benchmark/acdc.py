@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ..images import list_images, natural_order
+from ..media.images import list_images, natural_order
 from ..palette import CITYSCAPES
 from .metrics import IGNORED
 from .streams import Factors, deal

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from ..backbones import backbone_for
 from ..hooks import Arguments
-from ..images import batched
+from ..media.images import batched
 from .memory import peak_memory
 from .methods.autocontrast import shown_to
 from .methods.base import as_output

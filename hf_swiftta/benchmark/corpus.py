@@ -17,7 +17,7 @@ from PIL import Image
 from ..evaluation.names import WNIDS
 from ..evaluation.samples import Sample, members, numbered, scenes
 from ..hub.folder import write_atomically
-from ..images import is_image_name, load_image
+from ..media.images import is_image_name, load_image
 from .corruptions import CLEAN, centre_crop, corrupt
 
 SEVERITIES = 5

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from ..hub.card import table
-from ..images import list_images, load_image, spread
+from ..media.images import list_images, load_image, spread
 from ..outputs import Classification
 from ..wrapper import SwiTTAWrapper
 from .corruptions import CLEAN, SIDE, corrupt

@@ -18,7 +18,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..hub.folder import write_atomically
-from ..images import load_image
+from ..media.images import load_image
 from ..outputs import mask_at
 from .acdc import CLASSES, CONDITIONS, Frame, Route
 from .methods.autocontrast import shown_to

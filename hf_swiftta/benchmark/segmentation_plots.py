@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from ..images import load_image
+from ..media.images import load_image
 from ..palette import CITYSCAPES, overlay
 from .acdc import CLASSES, CONDITIONS, Frame
 from .metrics import class_iou

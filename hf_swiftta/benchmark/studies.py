@@ -19,8 +19,8 @@ from ..calibration import Calibration
 from ..config import SwiTTAConfig, resolve
 from ..engine import Engine
 from ..hub.card import table
-from ..images import batched
-from ..processors import preprocess
+from ..media.images import batched
+from ..media.processors import preprocess
 from ..router import Domains, Views
 from ..wrapper import SwiTTAWrapper
 from .corpus import Photos

@@ -21,8 +21,8 @@ from ..backbones import backbone_for
 from ..cli.arguments import positive, share
 from ..config import SwiTTAConfig
 from ..hub import folder
-from ..images import batched
-from ..processors import preprocess
+from ..media.images import batched
+from ..media.processors import preprocess
 from ..wrapper import SwiTTAWrapper
 from . import classification, classification_report, launch, methods
 from .classification import Trace

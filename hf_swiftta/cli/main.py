@@ -13,7 +13,7 @@ from .. import __version__
 from ..evaluation.orders import ORDERS
 from ..hub import card, folder, loading, manifest, remote
 from ..hub.format import Package
-from ..processors import resized
+from ..media.processors import resized
 from ..wrapper import SwiTTAWrapper
 from . import evaluate, run
 from .arguments import device, field_value, points, positive, seed

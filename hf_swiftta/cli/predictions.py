@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..footage import Frame
+from ..media.footage import Frame
 from ..outputs import Classification, Segmentation
 from ..palette import overlay
 

@@ -13,8 +13,8 @@ from PIL import Image
 from ..evaluation.alarms import alarms
 from ..evaluation.pages import render
 from ..experts.bank import ExpertSummary
-from ..footage import Frame
-from ..images import thumbnail
+from ..media.footage import Frame
+from ..media.images import thumbnail
 from ..outputs import Classification, Segmentation
 from ..palette import distinct_colour
 from ..router import SOURCE

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from ..backbones.base import CLASSIFICATION
 from ..evaluation.alarms import alarms
-from ..footage import Footage, open_footage
 from ..hub.folder import write_atomically
+from ..media.footage import Footage, open_footage
 from ..wrapper import SwiTTAWrapper
 from .predictions import PICTURE_FOLDERS, Predictions
 from .report import Report

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..footage import Playhead, is_video_name
-from ..images import is_image_name, is_label_name, list_files, list_images
+from ..media.footage import Playhead, is_video_name
+from ..media.images import is_image_name, is_label_name, list_files, list_images
 from .masks import MaskReader
 from .names import ClassNames
 from .samples import Sample, check_count, samples_in

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..images import thumbnail
+from ..media.images import thumbnail
 from ..palette import overlay
 from ..wrapper import SwiTTAWrapper
 from . import results

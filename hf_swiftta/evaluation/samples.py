@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..footage import Playhead, is_video_name
-from ..images import load_image
+from ..media.footage import Playhead, is_video_name
+from ..media.images import load_image
 
 MOST_IMAGES = 1_000_000
 

@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from ..hub.manifest import REPO_ID
-from ..images import load_image
+from ..media.images import load_image
 from .columns import columns
 from .masks import MaskReader
 from .names import ClassNames

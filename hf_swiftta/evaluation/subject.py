@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..backbones import backbone_for
 from ..backbones.base import CLASSIFICATION
-from ..images import batched
+from ..media.images import batched
+from ..media.processors import preprocess
 from ..outputs import mask_at
-from ..processors import preprocess
 from ..wrapper import DEFAULT_STREAM, SwiTTAWrapper
 from .names import ClassNames
 

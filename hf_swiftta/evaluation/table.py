@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..footage import Playhead, is_video_name
-from ..images import is_image_name
+from ..media.footage import Playhead, is_video_name
+from ..media.images import is_image_name
 from .columns import candidates, columns
 from .masks import MaskReader
 from .names import ClassNames

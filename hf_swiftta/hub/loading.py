@@ -16,7 +16,7 @@ import transformers
 
 from ..backbones import BACKBONES, unsupported
 from ..backbones.base import MAX_SIDE
-from ..processors import from_timm
+from ..media.processors import from_timm
 from . import folder, manifest, remote
 from .format import Package
 from .manifest import Origin

@@ -8,7 +8,7 @@ from typing import Any
 from ..backbones.base import Backbone
 from ..calibration import Calibration
 from ..engine import Engine
-from ..processors import size_in
+from ..media.processors import size_in
 from . import folder, manifest
 from .fingerprint import Fingerprint
 from .format import decode

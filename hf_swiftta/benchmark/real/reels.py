@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ...footage import Playhead
-from ...images import list_images, load_image
+from ...media.footage import Playhead
+from ...media.images import list_images, load_image
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from ...config import SwiTTAConfig
 from ...evaluation.subject import Subject
 from ...hub.fingerprint import Fingerprint
+from ...media.processors import settings_of
 from ...outputs import mask_at
-from ...processors import settings_of
 from ...wrapper import SwiTTAWrapper
 from ..methods.autocontrast import autocontrast
 from ..methods.base import logits_of

@@ -12,8 +12,8 @@ import pydantic
 from PIL import Image, ImageOps
 
 from ...evaluation.folders import partners
-from ...footage import is_video_name
-from ...images import list_images, natural_order
+from ...media.footage import is_video_name
+from ...media.images import list_images, natural_order
 from .reels import Reel
 
 PHOTO = "photo"  # the style that the head is fitted on
