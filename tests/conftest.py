@@ -13,6 +13,12 @@ def _seeded():
 
 
 @pytest.fixture
+def no_witness(monkeypatch):
+    """Leaves the gap's guard alone on duty. A random tiny model soon gives one answer, and would be withdrawn."""
+    monkeypatch.setattr("hf_swiftta.experts.standing.fault_in", lambda *_: None)
+
+
+@pytest.fixture
 def vit() -> SwiTTAWrapper:
     return calibrated("vit")
 

@@ -18,6 +18,12 @@ from hf_swiftta.spectrum import FLOOR, PatchDCT
 ALONE = {"router": "single", "cfa": "off", "images_per_step": 10**6, "exposure": False, "guard": False}
 
 
+@pytest.fixture
+def no_drawings(monkeypatch):
+    """Among few classes, a bright domain would pass for drawings on a white ground, and stay unfiltered."""
+    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
+
+
 def naive_coefficients(pixels, height=8, width=8):
     """(images, patches, C, height, width)."""
     corners = [
@@ -97,7 +103,7 @@ def test_a_covered_lens_is_amplified_no_more_than_the_limit():
     assert gain.max() == pytest.approx(32, rel=0.01)
 
 
-def test_images_with_no_expert_are_untouched_beside_those_with_one():
+def test_images_with_no_expert_are_untouched_beside_those_with_one(no_drawings):
     model, x = trained("vit"), mixed(18, 9)
     with model.frozen():
         untouched = copy.deepcopy(model)(x).expert_ids == 0
@@ -118,7 +124,7 @@ def test_it_follows_its_domain_when_settled_but_not_when_pinned():
     assert (embedded(model, 0.2 * clean(8, 9)) - clean(8, 9)).std() < 0.05
 
 
-def test_a_rollback_keeps_what_was_measured():
+def test_a_rollback_keeps_what_was_measured(no_witness, no_drawings):
     model = calibrated(router="single", cfa="off", class_term=False)
     for seed in range(30):
         model(tinted(8, seed))
@@ -133,8 +139,7 @@ def test_a_rollback_keeps_what_was_measured():
 
 @pytest.mark.parametrize("router", ["single", "paper"])
 @pytest.mark.parametrize(("channels", "size", "patch"), [(3, (30, 35), (4, 8)), (1, (32, 32), (2, 2))])
-def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router, monkeypatch):
-    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
+def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router, no_drawings):
     shape = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.ViTConfig(image_size=size, patch_size=patch, num_channels=channels, **shape)
     model = SwiTTAWrapper(transformers.ViTForImageClassification(config), SwiTTAConfig(**ALONE | {"router": router}))

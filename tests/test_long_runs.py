@@ -49,8 +49,7 @@ def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
 
 @pytest.mark.parametrize("guard", [True, False])
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
-def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog, monkeypatch):
-    monkeypatch.setattr("hf_swiftta.experts.standing.fault_in", lambda *_: None)  # the gap's guard, alone
+def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog, no_witness):
     model = calibrated(kind, router="single", cfa="off", class_term=False, equaliser=False, guard=guard)
     for seed in range(60):
         model(tinted(8, seed))
@@ -63,7 +62,7 @@ def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog, monk
 
 
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
-def test_a_settled_expert_costs_no_backward_pass_and_wakes_when_its_domain_moves(kind, monkeypatch):
+def test_a_settled_expert_costs_no_backward_pass_and_wakes_when_its_domain_moves(kind, monkeypatch, no_witness):
     model = calibrated(kind, router="single", cfa="off", settle_after=100)
     for seed in range(300):
         if model(tinted(8, seed)) and model.experts[0].settled:

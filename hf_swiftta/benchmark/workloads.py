@@ -33,7 +33,8 @@ class Workloads:
     def __init__(self, base: SwiTTAWrapper, size: tuple[int, int], checkpointing: bool = False) -> None:
         self.base, self.size, self.generator = base, size, torch.Generator().manual_seed(0)
         self.config = SwiTTAConfig(checkpointing=checkpointing and bool(base._engine.backbone.blocks))
-        self.tiles = torch.randn(MOST_EXPERTS, 3, 4, 4, generator=self.generator)
+        tiles = torch.randn(MOST_EXPERTS, 3, 4, 4, generator=self.generator)
+        self.tiles = tiles - tiles.mean(1, keepdim=True)  # of even brightness, or all its images would be one scene
         self.shown = 0
         if not base.is_calibrated:
             count = base._engine.backbone.advised_images
@@ -52,8 +53,8 @@ class Workloads:
         height, width = self.size
         tiled = self.tiles[domains].repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
         # Each is a scene of its own, with too much contrast for the exposure and too much structure for noise.
-        coarse = torch.randn(len(domains), 1, 8, 8, generator=self.generator)
-        scene = 0.3 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
+        coarse = torch.randn(len(domains), 1, 16, 16, generator=self.generator)
+        scene = 0.5 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
         return (scene + strength * tiled + self._noise(len(domains))).to(self.base.device)
 
     def batch(self, case: str, size: int) -> Tensor:
