@@ -81,6 +81,10 @@ class Criterion:
         apart = self._apart(smaller.mean(0), larger.mean(0)[None], spread, uncertainty, len(smaller))
         return (larger, smaller) if apart else None
 
+    def one_domain(self, first: Tensor, second: Tensor, scenes: int) -> bool:
+        """Whether two centroids, (D,), of at least so many scenes each, differ by no more than chance and content."""
+        return not self._apart(first, second[None], 1.0, 2 / scenes, max(scenes, GROUP_SIZES[-1]))
+
     def _apart(self, centre: Tensor, others: Tensor, spread: float, uncertainty: float, size: int) -> bool:
         """Is the centre of `size` points further from all `others` than chance and content explain?"""
         from_source = torch.minimum(centre.square().sum(), others.square().sum(1))

@@ -149,9 +149,12 @@ class Draft:
 
     def spawn(self, centroid: Tensor, count: int, parent: int) -> int | None:
         """Add an expert and return its id, or None if pinned experts leave no room."""
-        if len(self.ids) > self.capacity and not self._merge_closest():
+        if len(self.ids) > self.capacity and not self.merge_closest():
             return None
         self.spawns.append(Spawn(self.next_id, parent))
+        return self.add(centroid, count)
+
+    def add(self, centroid: Tensor, count: int) -> int:
         self.ids.append(self.next_id)
         self.counts.append(count)
         self.centroids = torch.cat([self.centroids, centroid[None]])
@@ -164,7 +167,7 @@ class Draft:
         self.centroids = torch.cat([self.centroids[:row], self.centroids[row + 1 :]])
         self.recent_distances = self.recent_to_centroids().amin(1)
 
-    def _merge_closest(self) -> bool:
+    def merge_closest(self) -> bool:
         """Merge the pair that costs least by Ward's rule, which gives up little-used experts first."""
         rows = [row for row, expert_id in enumerate(self.ids) if expert_id not in self.fixed]
         if len(rows) < 2:
@@ -208,6 +211,10 @@ class Router(ABC):
     def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
         """One image's expert, whether the image is novel, and what it adds."""
 
+    @abstractmethod
+    def same_domain(self, first: Tensor, second: Tensor, first_scenes: int, second_scenes: int) -> bool:
+        """Whether it would have founded one expert, where two banks have these centroids."""
+
 
 class PaperRouter(Router):
     """Eq. 1: the nearest expert, or a new one if the source is nearer."""
@@ -223,6 +230,9 @@ class PaperRouter(Router):
             return draft.ids[row], False, News.SCENE
         return (draft.spawn(point, 1, SOURCE) if learn else None) or SOURCE, True, News.SCENE
 
+    def same_domain(self, first: Tensor, second: Tensor, first_scenes: int, second_scenes: int) -> bool:
+        return bool((first - second).norm() <= torch.minimum(first.norm(), second.norm()))
+
 
 class SingleRouter(Router):
     """One expert for everything."""
@@ -233,6 +243,9 @@ class SingleRouter(Router):
         elif learn:
             draft.follow(1, point, self.settings.router_momentum)
         return draft.ids[-1], False, News.SCENE
+
+    def same_domain(self, first: Tensor, second: Tensor, first_scenes: int, second_scenes: int) -> bool:
+        return True
 
 
 class GroupRouter(Router):
@@ -260,6 +273,9 @@ class GroupRouter(Router):
             if row == SOURCE and len(draft.ids) > 1 and self._troubled(draft):
                 self._widen(draft, point)
         return expert_id, novel, news
+
+    def same_domain(self, first: Tensor, second: Tensor, first_scenes: int, second_scenes: int) -> bool:
+        return self.criterion.one_domain(first, second, min(first_scenes, second_scenes, MERGE_WEIGHT))
 
     def _group(self, draft: Draft) -> tuple[Tensor, int] | None:
         """The centre of some scenes that are a domain of their own, and their number."""

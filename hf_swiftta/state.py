@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 from .calibration import Calibration
 from .cfa import Contexts
 from .config import STRUCTURAL, Settings
 from .experts.bank import Bank
+from .tallies import Tallies
 
 Mode = Literal["adapt", "frozen", "disabled"]
+# The modes that `with` blocks have set. Each thread and each asyncio task has its own.
+_LOCAL_MODES: ContextVar[Mapping[Keeper, Mode]] = ContextVar("hf_swiftta_modes", default=MappingProxyType({}))
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Keeper:
         self.state, self.shared_mode = state, checked_mode(mode)
         self.writing = threading.RLock()  # held from reading the bank to committing its successor
         self._committing = threading.Lock()
-        self._thread = threading.local()
+        self.tallies = Tallies()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Keeper, (self.state, self.shared_mode)
@@ -67,15 +72,17 @@ class Keeper:
 
     @property
     def mode(self) -> Mode:
-        return getattr(self._thread, "mode", None) or self.shared_mode
+        return _LOCAL_MODES.get().get(self, self.shared_mode)
 
     @contextmanager
-    def thread_mode(self, mode: Mode) -> Iterator[None]:
-        outer, self._thread.mode = getattr(self._thread, "mode", None), mode
+    def local_mode(self, mode: Mode) -> Iterator[None]:
+        outer = _LOCAL_MODES.get()
+        _LOCAL_MODES.set({**outer, self: mode})
         try:
             yield
-        finally:
-            self._thread.mode = outer
+        finally:  # Other wrappers' blocks may have begun or ended meanwhile, in a generator.
+            others = {keeper: held for keeper, held in _LOCAL_MODES.get().items() if keeper is not self}
+            _LOCAL_MODES.set(others | ({self: outer[self]} if self in outer else {}))
 
 
 def checked_mode(mode: Mode) -> Mode:

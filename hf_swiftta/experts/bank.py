@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..router import Domains, Routing
-from .learner import Expert, Learner
+from ..router import Domains, Merge, Routing
+from .learner import MAX_NAME, Expert, Learner
 
 MERGES_KEPT = 256  # an expert remembers this many ids that were merged into it
-MAX_NAME = 200
 
 
 def checked_name(what: str, name: str, most: int = MAX_NAME) -> str:
@@ -116,15 +115,12 @@ class Bank:
         return experts
 
     @classmethod
-    def after(cls, routing: Routing, experts: Mapping[int, Expert], learner: Learner) -> Bank:
-        """The bank that a batch leaves: the experts that served it, as they have learnt, with its merges made."""
+    def after(cls, domains: Domains, merges: Sequence[Merge], experts: Mapping[int, Expert], learner: Learner) -> Bank:
+        """The bank that a change leaves: its experts as they now are, with its merges made."""
         experts = dict(experts)
-        for merge in routing.merges:
+        for merge in merges:
             kept, gone = experts[merge.into], experts.pop(merge.id)
-            experts[merge.into] = replace(
-                kept if gone.standing.fault else learner.blend(kept, gone, merge.share),
-                images=kept.images + gone.images,
-                name=kept.name or gone.name,
-                merged=(*kept.merged, *gone.merged, merge.id)[-MERGES_KEPT:],
-            )
-        return cls(routing.domains, experts)
+            share = 0 if gone.standing.fault else 1 if kept.standing.fault else merge.share
+            merged = (*kept.merged, *gone.merged, merge.id)[-MERGES_KEPT:]
+            experts[merge.into] = replace(kept.joined(gone, share, learner), merged=merged)
+        return cls(domains, experts)

@@ -31,6 +31,9 @@ class Offset:
         now = Offset(track(self.mean, self.scenes, readings, MOMENTUM), self.scenes + len(readings))
         return replace(now, extent=max(self.extent, float(now._parts()[2].norm())))
 
+    def blend(self, other: Offset, share: float) -> Offset:
+        return Offset(self.mean.lerp(other.mean, share), max(self.scenes, other.scenes), max(self.extent, other.extent))
+
     def bias(self) -> Tensor:
         """The part of the features' offset that a lopsided mix of classes does not explain: (F,)."""
         (along, towards, rest), accident = self._parts(), ACCIDENT * self.extent

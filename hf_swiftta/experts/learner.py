@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from ..hooks import Taps
+from . import lessons
 from .course import Course
 from .head import Offset
 from .standing import Standing
 
 Tensors = Mapping[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
+MAX_NAME = 200
+_AND = " / "  # between the names of experts that became one
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,26 @@ class Expert:
     score: float | None = None  # the running mean of its top scores
     standing: Standing = field(default_factory=Standing)
     offset: Offset | None = None  # of the head's input, once it has been measured
+    marks: Tensor = field(default_factory=lessons.none)  # of the images that it has learnt from
+
+    def news_to(self, other: Expert) -> int:
+        """How many of its images the other has not learnt from."""
+        return self.images - lessons.shared(self.marks, self.images, other.marks, other.images)
+
+    def joined(self, other: Expert, share: float, learner: Learner) -> Expert:
+        """One expert in place of both, with `share` of the other in its tensors."""
+        result = other if share == 1 else self
+        if 0 < share < 1:
+            offset = self.offset.blend(other.offset, share) if self.offset and other.offset else None
+            result = replace(learner.blend(self, other, share), offset=offset or self.offset or other.offset)
+        names = dict.fromkeys(part for expert in (self, other) if expert.name for part in expert.name.split(_AND))
+        return replace(
+            result,
+            images=self.images + other.news_to(self),
+            marks=lessons.union(self.marks, other.marks),
+            name=_AND.join(names)[:MAX_NAME] or self.name,
+            merged=self.merged,
+        )
 
     def judged(self, standing: Standing, learner: Learner) -> Expert:
         """With this standing; or, after a long withdrawal, an expert that knows nothing, in its place."""
