@@ -25,6 +25,7 @@ MOST_BASIS_VALUES = 300_000  # in the router's whitening, which is most of a sma
 # times longer, and a group must lie further out to be a domain. How far one frame may stray stays as it is.
 NARROW = 3
 NEARLY_ALL = 0.8
+ROUNDING = 1e-3  # the share by which two machines' measurements of the same images may differ
 OBJECTS, MOST_SIDE = 3, 0.6  # pasted into a made-up scene; an object's side, as a share of the frame's
 LIGHT = 0.6  # a made-up scene's contrast and brightness move by up to this, in the logarithm and in deviations
 
@@ -43,6 +44,15 @@ class Calibration:
     answer: int | None = None  # the class that nearly all get, if there is one
     exposure: Exposure | None = None
     head: Tensor | None = None  # the mean reading of the head
+
+    def same_as(self, other: Calibration) -> bool:
+        """Whether both measured the same images, but for the rounding of different machines."""
+        kinds = [(c.images, c.exposure is None, c.head is None) for c in (self, other)]
+        ours, theirs = ((c.centre, c.space.mean, c.space.scale, c.space.radius) for c in (self, other))
+        close = (
+            a.shape == b.shape and (a - b).norm() <= ROUNDING * a.norm() for a, b in zip(ours, theirs, strict=True)
+        )
+        return kinds[0] == kinds[1] and all(close)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from . import scenes
 from .backbones.base import CLASSIFICATION, Backbone
 from .calibration import Calibration
 from .config import Settings
-from .experts import depth
+from .experts import depth, lessons
 from .experts.bank import Bank
 from .experts.head import Head, Offset
 from .experts.learner import Expert, pupils_of
@@ -21,6 +21,7 @@ from .hooks import Arguments, Taps
 from .numerics import finite, full_precision, non_finite_rows
 from .router import ROUTERS, SOURCE, Domains, Router, Routing, Views
 from .statistics import SourceSpace, track
+from .tallies import Route
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,15 @@ class Plan:
     groups: list[list[int]]  # rows that pass together: those that need a gradient, then the rest
 
     @property
-    def novel(self) -> list[bool]:
+    def routes(self) -> list[Route]:
         routes = zip(self.routing.novel, self.routing.ids, self.ids, strict=True)
-        return [novel or routed != served for novel, routed, served in routes]
+        return [Route(served, novel or routed != served, routed) for novel, routed, served in routes]
 
 
 @dataclass(frozen=True)
 class Step:
     logits: Tensor
-    ids: list[int]
-    novel: list[bool]
+    routes: list[Route]
     bank: Bank
     outlines: Tensor | None = None
 
@@ -127,7 +127,7 @@ class Engine:
                     parts.append(self.finish(frames.pixels[rows], hidden[rows]))
                 logits = torch.cat(parts)[torch.tensor([*plan.groups[0], *rows]).argsort()]
         if not learn:
-            return Step(finite(logits), plan.ids, plan.novel, bank, frames.outlines)
+            return Step(finite(logits), plan.routes, bank, frames.outlines)
 
         overflowed = {plan.ids[row] for row in non_finite_rows(logits)} & (bank.experts.keys() - bank.pinned)
         if overflowed and self.settings.guard:  # If the pixels are at fault, the base model fails on them too.
@@ -143,9 +143,12 @@ class Engine:
             seen = plan.experts[i].images if experts[i].score else 0
             score = track(torch.tensor(experts[i].score or 0.0), seen, digests[rows, SCORE], depth.SCORE_MOMENTUM)
             experts[i] = replace(experts[i], score=float(score))
+            if experts[i].images > (learnt := plan.experts[i].images):
+                experts[i] = replace(experts[i], marks=lessons.after(experts[i].marks, learnt, frames.outlines[rows]))
         experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
         routing = plan.routing.scored(digests[:, SCORE].tolist())
-        return Step(logits, plan.ids, plan.novel, Bank.after(routing, experts, self.learner), frames.outlines)
+        bank = Bank.after(routing.domains, routing.merges, experts, self.learner)
+        return Step(logits, plan.routes, bank, frames.outlines)
 
     def _route_ahead(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> _FirstPass:
         hidden, taps = self.look(frames.pixels), Taps()

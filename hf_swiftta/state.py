@@ -13,6 +13,8 @@ from typing import Any, Literal, get_args
 from .calibration import Calibration
 from .cfa import Contexts
 from .config import STRUCTURAL, Settings
+from .engine import Engine
+from .experts import merging
 from .experts.bank import Bank
 from .tallies import Tallies
 
@@ -39,11 +41,7 @@ class State:
 
     def carried_over(self, saved: Settings, settings: Settings, new: State) -> State:
         """This state, which was made under `saved`, as it stands under other settings. `new` is a new wrapper's."""
-        experts = len(self.bank.experts)
-        changed = [name for name in STRUCTURAL if getattr(saved, name) != getattr(settings, name)]
-        if experts and changed:
-            old, now = (", ".join(f"{name}={getattr(s, name)!r}" for name in changed) for s in (saved, settings))
-            raise ValueError(f"This bank's experts were learnt with {old}, and cannot be used with {now}.")
+        experts, changed = len(self.bank.experts), self._restructured(saved, settings)
         if experts > settings.max_experts:
             raise ValueError(f"This bank has {experts} experts, more than max_experts={settings.max_experts}.")
         contexts = list(self.contexts.items())[-settings.max_streams :] if saved.cfa == settings.cfa else []
@@ -51,6 +49,26 @@ class State:
         calibration = self.calibration if self.calibration and self.calibration.images else new.calibration
         bank = Bank.empty(new.bank.domains.centroids.shape[1], self.bank.domains.next_id) if changed else self.bank
         return State(calibration, bank, dict(contexts))
+
+    def pooled(self, other: State, saved: Settings, engine: Engine) -> tuple[State, dict[int, int]]:
+        """With what `other` has learnt under `saved`; and the id that each of its experts has then."""
+        other._restructured(saved, engine.settings)
+        calibration = self.calibration or other.calibrated()
+        if not calibration.same_as(other.calibrated()):
+            raise ValueError(
+                "The two were calibrated on different images, or by different releases, so their experts do not "
+                "compare. Start every site from one saved bank."
+            )
+        bank, ids = merging.pooled(self.bank, other.bank, engine.router(calibration), engine.learner)
+        return State(calibration, bank, self.contexts), ids
+
+    def _restructured(self, saved: Settings, settings: Settings) -> bool:
+        """Whether experts take another form under `settings`, which is refused if there are any."""
+        changed = [name for name in STRUCTURAL if getattr(saved, name) != getattr(settings, name)]
+        if self.bank.experts and changed:
+            old, now = (", ".join(f"{name}={getattr(s, name)!r}" for name in changed) for s in (saved, settings))
+            raise ValueError(f"This bank's experts were learnt with {old}, and cannot be used with {now}.")
+        return bool(changed)
 
 
 class Keeper:

@@ -26,7 +26,7 @@ from .experts.bank import Bank, ExpertSummary, checked_name
 from .experts.learner import Expert
 from .experts.standing import Standing
 from .hooks import Taps
-from .hub import folder, loading, remote, shipped
+from .hub import folder, loading, manifest, remote, shipped
 from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
 from .media import processors
@@ -35,12 +35,14 @@ from .numerics import finite
 from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
 from .router import SOURCE
 from .state import Keeper, Mode, State, checked_mode
+from .tallies import Route
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
 
 _LOG = logging.getLogger("hf_swiftta")
 DEFAULT_STREAM = "default"
+UNADAPTED = Route(SOURCE, False, SOURCE)
 MAX_CALIBRATION_IMAGES = 4096
 Streams = str | Sequence[str] | None
 
@@ -141,6 +143,11 @@ class SwiTTAWrapper(nn.Module):
         return wrapper
 
     def _restore(self, package: Package) -> None:
+        state = self._opened(package).carried_over(package.manifest.settings, self._engine.settings, self._keeper.state)
+        self._keeper.commit(lambda _: state)
+
+    def _opened(self, package: Package) -> State:
+        """The state in a bank for this base model, under the bank's own settings."""
         if not package.fingerprint().matches(self._fingerprint):
             origin = package.manifest.base.origin
             raise ValueError(
@@ -148,10 +155,7 @@ class SwiTTAWrapper(nn.Module):
                 f"{getattr(self.model, 'name_or_path', '') or 'this one'} do not match its fingerprint. "
                 f"Pass base_model= with the original weights ({origin.id or origin.path or 'not named in the bank'})."
             )
-        saved = package.manifest.settings
-        state = decode(package, Engine(self._engine.backbone, saved))
-        state = state.carried_over(saved, self._engine.settings, self._keeper.state)
-        self._keeper.commit(lambda _: state)
+        return decode(package, Engine(self._engine.backbone, package.manifest.settings))
 
     # Calibrating and serving
 
@@ -223,16 +227,16 @@ class SwiTTAWrapper(nn.Module):
     ) -> SwiTTAOutput:
         if done is None:
             pixels = self._prepare(pixel_values)
-            logits, frames, ids, novel = self._serve([pixels], _streams(stream, len(pixels)), lambda _, row: row)
+            logits, frames, routes = self._serve([pixels], _streams(stream, len(pixels)), lambda _, row: row)
         else:
-            frames, ids, novel = list(finite(done[1])), done[0].ids, done[0].novel
-            logits = self._commit(frames, [done[2]], _streams(stream, len(frames)), "frozen", None)
+            frames, routes = list(finite(done[1])), done[0].routes
+            logits = self._commit(frames, routes, [done[2]], _streams(stream, len(frames)), "frozen", None)
         frame_logits = torch.stack(frames)
         return SwiTTAOutput(
             logits=frame_logits.clone() if logits is frames else torch.stack(logits).to(self.device),
             frame_logits=frame_logits,
-            expert_ids=torch.tensor(ids, device=self.device),
-            novel=torch.tensor(novel, device=self.device),
+            expert_ids=torch.tensor([route.expert_id for route in routes], device=self.device),
+            novel=torch.tensor([route.novel for route in routes], device=self.device),
         )
 
     @torch.compiler.disable
@@ -270,11 +274,11 @@ class SwiTTAWrapper(nn.Module):
 
         batches, streams = map(self._prepare, batched(pixels(), batch_size)), _streams(stream, len(sources))
         if self.task == CLASSIFICATION:
-            logits, _, ids, novel = self._serve(batches, streams, lambda _, logits: logits)
-            labels, answers = self._engine.backbone.labels, zip(logits, ids, novel, strict=True)
-            return [classification(row, labels, top_k, expert_id, is_novel) for row, expert_id, is_novel in answers]
-        masks, _, ids, novel = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
-        return [Segmentation(*answer) for answer in zip((mask.numpy() for mask in masks), ids, novel, strict=True)]
+            logits, _, routes = self._serve(batches, streams, lambda _, logits: logits)
+            labels, answers = self._engine.backbone.labels, zip(logits, routes, strict=True)
+            return [classification(row, labels, top_k, route.expert_id, route.novel) for row, route in answers]
+        masks, _, routes = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
+        return [Segmentation(mask.numpy(), r.expert_id, r.novel) for mask, r in zip(masks, routes, strict=True)]
 
     def evaluate(
         self,
@@ -305,12 +309,11 @@ class SwiTTAWrapper(nn.Module):
 
     def _serve(
         self, batches: Iterable[Tensor], streams: list[str], keep: Callable[[int, Tensor], Tensor]
-    ) -> tuple[list[Tensor], list[Tensor], list[int], list[bool]]:
+    ) -> tuple[list[Tensor], list[Tensor], list[Route]]:
         """Run batches and commit once. Returns what `keep` made of each image, after and before CFA, and the routes."""
         mode, keeper = self.mode, self._keeper
         frames: list[Tensor] = []
-        ids: list[int] = []
-        novel: list[bool] = []
+        routes: list[Route] = []
         outlines: list[Tensor] = []
         with keeper.writing if mode == "adapt" else nullcontext():
             start = keeper.state
@@ -320,22 +323,25 @@ class SwiTTAWrapper(nn.Module):
             for pixels in batches:
                 if mode == "disabled":
                     with torch.no_grad():
-                        step = Step(
-                            self._engine.backbone.logits(pixels), [SOURCE] * len(pixels), [False] * len(pixels), bank
-                        )
+                        step = Step(self._engine.backbone.logits(pixels), [UNADAPTED] * len(pixels), bank)
                 else:
                     step = self._engine.step(start.calibrated(), bank, pixels, mode == "adapt", in_context)
                 frames += [keep(index, logits) for index, logits in enumerate(step.logits, start=len(frames))]
-                ids += step.ids
-                novel += step.novel
+                routes += step.routes
                 outlines += [step.outlines] if step.outlines is not None else []
                 bank = step.bank
-            results = self._commit(frames, outlines, streams, mode, bank if mode == "adapt" else None)
+            results = self._commit(frames, routes, outlines, streams, mode, bank if mode == "adapt" else None)
         _report(start.bank, bank, self._engine.backbone)
-        return results, frames, ids, novel
+        return results, frames, routes
 
     def _commit(
-        self, frames: list[Tensor], outlines: list[Tensor], streams: list[str], mode: Mode, bank: Bank | None
+        self,
+        frames: list[Tensor],
+        routes: list[Route],
+        outlines: list[Tensor],
+        streams: list[str],
+        mode: Mode,
+        bank: Bank | None,
     ) -> list[Tensor]:
         """Apply CFA, and keep its contexts and the new bank. Returns the frames in context."""
         aggregate = None if mode == "disabled" else cfa.aggregator(self._engine.settings)
@@ -351,6 +357,7 @@ class SwiTTAWrapper(nn.Module):
             return State(state.calibration, bank or state.bank, contexts)
 
         self._keeper.commit(advance)
+        self._keeper.tallies.add(streams, routes, self._engine.settings.max_streams)
         return results
 
     def _preprocess(self, image: Image.Image) -> Tensor:
@@ -378,12 +385,12 @@ class SwiTTAWrapper(nn.Module):
         self._keeper.shared_mode = checked_mode(mode)
 
     def frozen(self) -> AbstractContextManager[None]:
-        """In this thread: route, apply experts and CFA, but leave the bank as it is."""
-        return self._keeper.thread_mode("frozen")
+        """In this thread or asyncio task: route, apply experts and CFA, but leave the bank as it is."""
+        return self._keeper.local_mode("frozen")
 
     def disabled(self) -> AbstractContextManager[None]:
-        """In this thread: the base model, bit for bit."""
-        return self._keeper.thread_mode("disabled")
+        """In this thread or asyncio task: the base model, bit for bit."""
+        return self._keeper.local_mode("disabled")
 
     def train(self, mode: bool = True) -> SwiTTAWrapper:
         """Changes nothing that matters: the base model's dropout stays off."""
@@ -401,6 +408,15 @@ class SwiTTAWrapper(nn.Module):
     def experts(self) -> tuple[ExpertSummary, ...]:
         """Read-only summaries, the oldest first."""
         return self._keeper.state.bank.summaries(self._engine.backbone.labels)
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """What each stream has been served, by its name, as plain data.
+
+        A stream has `frames` and `novel_frames`, counted since the wrapper was made. Over its last 1,000 frames it
+        has `novel_share`; `experts`, each with `id`, `name` and `share`; and `alarms`, each with its expert's `id`,
+        `withdrawn` and `text`.
+        """
+        return self._keeper.tallies.report(self.experts)
 
     def name_expert(self, expert_id: int, name: str | None) -> None:
         """Give an expert a name, for cards and reports."""
@@ -457,6 +473,64 @@ class SwiTTAWrapper(nn.Module):
                 stacklevel=4,
             )
         return exported.requires_grad_()
+
+    # Other banks
+
+    @torch.inference_mode(False)
+    def reload(
+        self,
+        bank: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
+        token: str | bool | None = None,
+        cache_dir: str | Path | None = None,
+        local_files_only: bool = False,
+    ) -> None:
+        """Swap in another bank's experts and calibration, while calls go on.
+
+        The base model, processor, config, mode and streams' contexts stay. What this wrapper had learnt is replaced.
+
+        Args:
+            bank: A folder or a Hub id.
+            revision, subfolder, token, cache_dir, local_files_only: As in transformers.
+        """
+        package = _fetch(bank, revision, subfolder, remote.Access(token, cache_dir, local_files_only))
+        state = self._opened(package).carried_over(package.manifest.settings, self._engine.settings, self._keeper.state)
+        with self._keeper.writing:
+            self._keeper.commit(lambda live: replace(state, contexts=live.contexts))
+
+    @torch.inference_mode(False)
+    def merge(
+        self,
+        bank: str | os.PathLike[str] | SwiTTAWrapper,
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
+        token: str | bool | None = None,
+        cache_dir: str | Path | None = None,
+        local_files_only: bool = False,
+    ) -> dict[int, int]:
+        """Add what another bank has learnt from the same calibration. Returns the id that each of its experts has here.
+
+        Experts for one domain are combined by the images that each has added since they parted. Others are added.
+
+        Args:
+            bank: A folder, a Hub id, or another wrapper, which is left as it is.
+            revision, subfolder, token, cache_dir, local_files_only: As in transformers.
+        """
+        if isinstance(bank, SwiTTAWrapper):
+            package = replace(bank._package(True, None), where="the other wrapper")
+        else:
+            package = _fetch(bank, revision, subfolder, remote.Access(token, cache_dir, local_files_only))
+        other = self._opened(package)
+        with self._keeper.writing:
+            try:
+                state, ids = self._keeper.state.pooled(other, package.manifest.settings, self._engine)
+            except ValueError as error:
+                raise ValueError(f"Cannot merge the bank at {package.where}. {error}") from None
+            self._keeper.commit(lambda live: replace(state, contexts=live.contexts))
+        return ids
 
     # Saving
 
@@ -548,6 +622,15 @@ class SwiTTAWrapper(nn.Module):
 
     def can_generate(self) -> bool:
         return False
+
+
+def _fetch(bank: str | os.PathLike[str], revision: str | None, subfolder: str, access: remote.Access) -> Package:
+    if not isinstance(bank, (str, os.PathLike)):
+        raise TypeError(f"A bank is named by its folder or Hub id, got {type(bank).__name__}.")
+    package = loading.Place.find(bank, revision, subfolder, access).bank()
+    if package is None:
+        raise FileNotFoundError(f"{bank} holds no bank ({manifest.NAME}).")
+    return package
 
 
 def _report(before: Bank, after: Bank, backbone: Backbone) -> None:

@@ -34,8 +34,8 @@ def pooled(own: Bank, other: Bank, router: Router, learner: Learner) -> tuple[Ba
     while len(draft.ids) - 1 > draft.capacity:
         if not draft.merge_closest():
             raise ValueError(
-                f"together they have {len(draft.fixed) - 1} pinned experts, which leave too little room under "
-                f"max_experts={draft.capacity}. Raise that, or unpin some"
+                f"Together they have {len(draft.fixed) - 1} pinned experts, which leave too little room under "
+                f"max_experts={draft.capacity}. Raise that, or unpin some."
             )
         gone, heir, _ = draft.merges[-1]
         ids = {their_id: heir if expert_id == gone else expert_id for their_id, expert_id in ids.items()}

@@ -17,6 +17,7 @@ from .. import cfa
 from ..backbones.base import Backbone
 from ..calibration import Calibration
 from ..engine import Engine
+from ..experts import lessons
 from ..experts.bank import Bank
 from ..experts.course import Course
 from ..experts.head import Offset
@@ -96,7 +97,7 @@ def encode(
     records = []
     for expert_id, routed in zip(domains.ids[1:], domains.counts[1:], strict=True):
         expert = bank.experts[expert_id]
-        tensors |= _under(f"experts.{expert_id}", expert.tensors)
+        tensors |= _under(f"experts.{expert_id}", {**expert.tensors, "marks": expert.marks})
         resume |= _under(f"experts.{expert_id}", expert.resume)
         standing, offset = dict(vars(expert.standing)), expert.offset
         resume |= _under(f"standing.{expert_id}", {name: standing.pop(name) for name in _EVIDENCE})
@@ -163,10 +164,9 @@ class _Shelf:
         self.tensors, self.where, manifest = package.tensors(record), package.where, package.manifest
         try:
             for migration in migrations.since(manifest.format_version):
-                if record == manifest.tensors:
-                    migration.tensors(self.tensors, backbone)
-                else:
-                    migration.resume(self.tensors, backbone, manifest)
+                (migration.tensors if record == manifest.tensors else migration.resume)(
+                    self.tensors, backbone, manifest
+                )
         except migrations.MISSHAPEN as error:
             raise damaged(
                 self.where, f"{record.name} is not of format {manifest.format_version} ({error!r:.80})"
@@ -220,6 +220,7 @@ def decode(package: Package, engine: Engine) -> State:
             course=Course(**record.course.model_dump()),
             standing=Standing(**record.standing.model_dump()),
             offset=offset,
+            marks=shelf.take_rows(f"experts.{record.id}.marks", lessons.none(), lessons.KEPT),
             **{name: getattr(record, name) for name in _RECORDED},
         )
     domains = replace(

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..config import MAX_EXPERTS, MAX_STREAMS, Settings, SwiTTAConfig
-from ..experts.bank import MAX_NAME, MERGES_KEPT
+from ..experts.bank import MERGES_KEPT
+from ..experts.learner import MAX_NAME
 from ..experts.standing import Fault
 from . import migrations
 from .migrations import FORMAT_VERSION

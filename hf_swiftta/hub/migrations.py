@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..backbones.base import CLASSIFICATION, Backbone
 from ..cfa import STAY, Chains
+from ..experts import lessons
 from ..experts.standing import Standing
 from ..scenes import PICTURE, Scenes
 
@@ -24,7 +25,7 @@ class Migration(NamedTuple):
 
     manifest: Callable[[dict[str, Any]], None]
     undo: Callable[[dict[str, Any]], None]  # for a bank that is pushed as it is
-    tensors: Callable[[Tensors, Backbone], None]
+    tensors: Callable[[Tensors, Backbone, Any], None]
     resume: Callable[[Tensors, Backbone, Any], None]
 
 
@@ -45,8 +46,12 @@ def _undo_1(data: dict[str, Any]) -> None:
         del expert["shallow"], expert["score"], expert["offset"], expert["standing"]
 
 
-def _tensors_1(tensors: Tensors, backbone: Backbone) -> None:
+def _tensors_1(tensors: Tensors, backbone: Backbone, manifest: Any) -> None:
     """Format 1 kept pure noise from a ViT's experts alone, and only if the clean images were no fine texture."""
+    for expert in manifest.experts:
+        own = sorted(name for name in tensors if name.startswith(f"experts.{expert.id}."))
+        seed = b"".join(tensors[name].numpy().tobytes() for name in own)
+        tensors[f"experts.{expert.id}.marks"] = lessons.made_up(expert.images, seed)
     tensors["router.centroids"] = _not_lifted(tensors["router.centroids"])
     pictures = False
     if dct := getattr(backbone, "dct", None):
