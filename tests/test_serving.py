@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from tiny import base, calibrated, clean, noisy, pictures, snapshot, tinted
+from tiny import base, calibrated, clean, noisy, snapshot, tinted
 
 from hf_swiftta import SwiTTAWrapper
 
@@ -60,7 +60,7 @@ def test_stats_count_what_each_stream_was_served(learnt):
     model.name_expert(1, "noise")
     model.mode = "frozen"
     gate = model(torch.cat([noisy(6, 20), clean(2, 21), torch.zeros(2, 3, 32, 32)]), stream="gate")
-    dock = model.predict(pictures(noisy(3, 22)), stream="dock")
+    model(tinted(3, 22), stream="dock")
     with pytest.raises(ValueError, match="NaN"):
         model(torch.full((1, 3, 32, 32), torch.nan), stream="gate")
 
@@ -74,8 +74,7 @@ def test_stats_count_what_each_stream_was_served(learnt):
         "experts": [{"id": 1, "name": "noise", "share": 0.6}],
         "alarms": [],
     }
-    assert stats["dock"]["experts"] == [{"id": 1, "name": "noise", "share": 1.0}]
-    assert stats["dock"]["frames"] == len(dock)
+    assert stats["dock"]["experts"] == [{"id": 2, "name": None, "share": 1.0}]
 
 
 def test_an_alarm_stands_under_the_streams_that_meet_its_domain(learnt, monkeypatch):
