@@ -18,7 +18,7 @@ from .experts.head import Head, Offset
 from .experts.learner import Expert, pupils_of
 from .experts.standing import ANSWER, SCORE, Standing, digest, hearings_of
 from .hooks import Arguments, Taps
-from .numerics import finite, full_precision, non_finite_rows
+from .numerics import absurd, finite, full_precision, non_finite_rows
 from .router import ROUTERS, SOURCE, Domains, Router, Routing, Views
 from .statistics import SourceSpace, track
 
@@ -29,7 +29,7 @@ class Frames:
 
     pixels: Tensor
     outlines: Tensor
-    empty: list[bool]  # blank, or pure noise
+    empty: list[bool]  # blank, pure noise, or of absurd values
     cut_short: list[bool]
     lifted: list[bool]  # by the exposure
 
@@ -79,7 +79,7 @@ class Engine:
     def frames(self, calibration: Calibration, pixels: Tensor) -> Frames:
         with full_precision(pixels):
             outlines, structure = scenes.survey(pixels)
-            empty = scenes.blank(pixels) | ((structure < scenes.STATIC) & calibration.pictures)
+            empty = scenes.blank(pixels) | absurd(pixels) | ((structure < scenes.STATIC) & calibration.pictures)
             cut_short, strength = scenes.cut_short(pixels), torch.zeros(len(pixels))
             if self.settings.exposure and calibration.exposure:
                 pixels, strength = calibration.exposure(pixels, empty)

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+# No normalisation gives a pixel of this size, not even of raw 16-bit values, and fp32 just holds its fourth power.
+ABSURD = 1e8
+
 
 @contextmanager
 def full_precision(on: Tensor) -> Iterator[None]:
@@ -16,9 +19,19 @@ def full_precision(on: Tensor) -> Iterator[None]:
         yield
 
 
-def non_finite_rows(batch: Tensor) -> list[int]:
+def _peaks(batch: Tensor) -> Tensor:
+    """Each row's largest magnitude, or NaN if it holds one."""
     rows = batch.flatten(1)
-    return (~torch.stack([rows.amin(1), rows.amax(1)]).isfinite().all(0)).nonzero().flatten().tolist()
+    return torch.maximum(-rows.amin(1), rows.amax(1))
+
+
+def non_finite_rows(batch: Tensor) -> list[int]:
+    return (~_peaks(batch).isfinite()).nonzero().flatten().tolist()
+
+
+def absurd(pixels: Tensor) -> Tensor:
+    """Which images are so large in value that statistics of them would overflow, now or in a later step."""
+    return _peaks(pixels).float() > ABSURD
 
 
 def finite(batch: Tensor) -> Tensor:

@@ -26,9 +26,10 @@ from .experts.bank import Bank, ExpertSummary, checked_name
 from .experts.learner import Expert
 from .experts.standing import Standing
 from .hooks import Taps
-from .hub import folder, loading, remote, shipped
+from .hub import checkpoint, folder, loading, options, origins, placement, preprocessing, rehearsal, remote, shipped
 from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
+from .hub.lineage import Lineage
 from .media import processors
 from .media.images import ImageLike, batched, calibration_pixels, list_images, load_image
 from .numerics import finite
@@ -75,22 +76,26 @@ class SwiTTAWrapper(nn.Module):
         mode: Mode = "adapt",
     ) -> None:
         super().__init__()
+        placement.check_model(model)
         backbone = backbone_for(model)
         if hasattr(image_processor, "data_config"):
             image_processor = processors.from_timm(image_processor.data_config)
         with torch.inference_mode(False):
             self._engine = Engine(backbone, resolve(SwiTTAConfig() if config is None else config, backbone.presets))
             self._fingerprint = Fingerprint.of(model)
-            calibration = shipped.calibration_for(backbone, self._fingerprint, processors.settings_of(image_processor))
-            self._keeper = Keeper(
-                State(calibration or self._engine.own_calibration(), Bank.empty(self._engine.point_width), {}),
-                mode,
-            )
-        self._origin = loading.origin_of(model)
+            self._keeper = Keeper(self._new_state(image_processor), mode)
+        self._origin, self._origin_is_a_claim, self._lineage = origins.claimed_by(model), True, Lineage()
         self.model: Any = model
         self.image_processor = image_processor
         take_over(backbone, self._engine.settings.checkpointing)
         self.eval()
+
+    def _new_state(self, image_processor: Any) -> State:
+        engine = self._engine
+        calibration = shipped.calibration_for(
+            engine.backbone, self._fingerprint, processors.settings_of(image_processor)
+        )
+        return State(calibration or engine.own_calibration(), Bank.empty(engine.point_width), {})
 
     @classmethod
     @torch.inference_mode(False)
@@ -118,40 +123,40 @@ class SwiTTAWrapper(nn.Module):
             base_model: For a bank: take the base from here. It must have the same weights.
             dtype: Of the base model. By default, as saved. Experts and statistics are always fp32.
             revision, subfolder, token, cache_dir, local_files_only: As in transformers.
-            **fields: Fields of `SwiTTAConfig` to change, such as `cfa="off"`.
+            **fields: Fields of `SwiTTAConfig` to change, such as `cfa="off"`; and transformers' arguments for the
+                base model, such as `attn_implementation`, `torch_dtype` or a `device_map` of one device.
         """
         checked_mode(mode)
-        SwiTTAConfig(**fields)  # refuses a bad field before anything is downloaded
+        fields, for_base = options.split(fields, dtype)
         access = remote.Access(token, cache_dir, local_files_only)
         place = loading.Place.find(name_or_path, revision, subfolder, access)
         package = place.bank()
         if package is None:
             if base_model is not None:
                 raise ValueError(f"base_model= goes with a bank, but {name_or_path} holds none.")
-            model, origin, processor = place.model(dtype), place.origin, place.image_processor()
+            model, origin, processor = place.model(for_base), place.origin, place.image_processor()
         else:
-            processor = loading.processor_from(package)
-            model, origin = loading.base_of(package, base_model, dtype, access)
+            processor = preprocessing.from_settings(package.manifest.image_processor, package.where)
+            model, origin = loading.base_of(package, base_model, for_base, access)
         if config is None:
             config = package.manifest.settings.public() if package else SwiTTAConfig()
         wrapper = cls(model, changed(config, fields), image_processor=processor, mode=mode)
-        wrapper._origin = origin
+        wrapper._origin, wrapper._origin_is_a_claim = origin, False
         if package is not None:
             wrapper._restore(package)
         return wrapper
 
     def _restore(self, package: Package) -> None:
         if not package.fingerprint().matches(self._fingerprint):
-            origin = package.manifest.base.origin
-            raise ValueError(
-                f"The bank at {package.where} was learnt on another base model: the weights of "
-                f"{getattr(self.model, 'name_or_path', '') or 'this one'} do not match its fingerprint. "
-                f"Pass base_model= with the original weights ({origin.id or origin.path or 'not named in the bank'})."
-            )
+            raise origins.mismatch(package.where, package.manifest.base.origin, self.model)
+        state = self._decoded(package)
+        self._keeper.commit(lambda _: state)
+        self._lineage.descend(package, alone=True)
+
+    def _decoded(self, package: Package) -> State:
         saved = package.manifest.settings
         state = decode(package, Engine(self._engine.backbone, saved))
-        state = state.carried_over(saved, self._engine.settings, self._keeper.state)
-        self._keeper.commit(lambda _: state)
+        return state.carried_over(saved, self._engine.settings, self._keeper.state)
 
     # Calibrating and serving
 
@@ -469,12 +474,15 @@ class SwiTTAWrapper(nn.Module):
     ) -> None:
         """Save the bank, atomically. Other files in the folder are left alone.
 
+        A learnt bank there that this wrapper neither loaded nor saved is kept in `swiftta-replaced`, with a warning.
+
         Args:
             save_directory: Made if need be.
             resume_state: Also save optimisers, pending gradients and contexts, so that learning resumes exactly.
             results: Figures for the card, by name.
         """
-        folder.write(Path(save_directory).expanduser(), self._package(resume_state, results))
+        with self._lineage.saving:
+            folder.write(Path(save_directory).expanduser(), self._to_store(resume_state, results), self._lineage)
 
     def push_to_hub(
         self,
@@ -499,7 +507,7 @@ class SwiTTAWrapper(nn.Module):
             private, token, revision, commit_message, create_pr, subfolder: As in huggingface_hub.
         """
         return remote.push(
-            self._package(resume_state, results),
+            self._to_store(resume_state, results),
             repo_id,
             base_model=base_model,
             private=private,
@@ -509,6 +517,11 @@ class SwiTTAWrapper(nn.Module):
             create_pr=create_pr,
             subfolder=subfolder,
         )
+
+    def _to_store(self, resume_state: bool, results: Mapping[str, float] | None) -> Package:
+        if self._origin_is_a_claim:  # checked only now, since that reads the base's files
+            self._origin, self._origin_is_a_claim = origins.traced(self._origin, self.model), False
+        return rehearsal.loadable(self._package(resume_state, results), self._engine)
 
     def _package(self, resume_state: bool, results: Mapping[str, float] | None) -> Package:
         return encode(
@@ -520,6 +533,26 @@ class SwiTTAWrapper(nn.Module):
             resume_state=resume_state,
             results=results or {},
         )
+
+    def get_extra_state(self) -> Tensor:
+        """The bank with its resume state, for `state_dict`."""
+        return checkpoint.packed(self._package(True, None) if self.is_calibrated else None)
+
+    @torch.inference_mode(False)
+    def _load_from_state_dict(self, entries: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        """This module's share of `load_state_dict`, its own or a parent's. It comes before the base model's."""
+        with self._keeper.writing:
+            new = checkpoint.Incoming.read(entries, prefix, self.model, self._fingerprint, bool(self.experts))
+            state = self._decoded(new.package) if new.package else None
+            if not new.fingerprint.matches(self._fingerprint):
+                assign = metadata.get("assign_to_params_buffers", False)
+                self.model.load_state_dict(new.weights, strict=False, assign=assign)
+                self._fingerprint, self._origin, self._origin_is_a_claim = new.fingerprint, new.origin, True
+            if not new.keeps_state:
+                self._keeper.commit(lambda _: state or self._new_state(self.image_processor))
+                self._lineage.descend(new.package, alone=True)
+        entries.pop(prefix + checkpoint.KEY, None)
+        super()._load_from_state_dict(entries, prefix, metadata, *rest)
 
     # What transformers expects of a model
 

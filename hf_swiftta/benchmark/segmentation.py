@@ -98,7 +98,7 @@ class Job:
         state = self.state_folder(tally)
         state.mkdir(parents=True, exist_ok=True)
         method.save(state)
-        for path in state.iterdir():
+        for path in filter(Path.is_file, state.iterdir()):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         write_atomically(self.folder / _TALLY, safetensors.torch.save(tally.tensors))

@@ -13,6 +13,7 @@ from ..backbones import BACKBONES
 from .manifest import ExpertRecord, Manifest
 
 NAME = "README.md"
+MODEL_CONFIG = "config.json"
 BEGIN = "<!-- swiftta:begin (rewritten by every save; put your own text outside) -->"
 END = "<!-- swiftta:end -->"
 TAGS = ("swiftta", "test-time-adaptation")
@@ -20,6 +21,11 @@ TAGS = ("swiftta", "test-time-adaptation")
 
 def read(path: Path) -> str:
     return path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
+
+
+def is_a_models(config: str) -> bool:
+    """Whether the card beside this `MODEL_CONFIG` is a model's own, which a bank that joins it leaves alone."""
+    return bool(re.search(r'"(model_type|architectures|pretrained_cfg)"', config))
 
 
 def updated(existing: str, manifest: Manifest, repo_id: str | None = None, subfolder: str = "") -> bytes:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+_RELATIVE, _ABSOLUTE = 0.01, 1e-6  # bf16 rounds by up to 0.4%
 
 
 @dataclass(frozen=True)
@@ -19,20 +23,36 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: nn.Module) -> Fingerprint:
-        entries = sorted(
-            (
-                f"{tensor.numel()}:{hashlib.sha256(np.packbits(tensor.signbit().cpu().numpy()).tobytes()).hexdigest()}",
-                float(torch.linalg.vector_norm(tensor.flatten().float(), 1, dtype=torch.float64)) / tensor.numel(),
-            )
-            for tensor in model.state_dict().values()
-            if tensor.is_floating_point() and tensor.numel()
-        )
-        signs, magnitudes = zip(*entries, strict=True)
+        return cls.of_weights(model.state_dict().values())
+
+    @classmethod
+    def of_weights(cls, weights: Iterable[Tensor]) -> Fingerprint:
+        signs, magnitudes = zip(*sorted(_marks(weights)), strict=True)
         return cls(hashlib.sha256(" ".join(signs).encode()).hexdigest(), torch.tensor(magnitudes, dtype=torch.float32))
 
     def matches(self, other: Fingerprint) -> bool:
         return (
             self.signs == other.signs
             and self.magnitudes.shape == other.magnitudes.shape
-            and torch.allclose(self.magnitudes, other.magnitudes, rtol=0.01, atol=1e-6)  # bf16 rounds by up to 0.4%
+            and torch.allclose(self.magnitudes, other.magnitudes, rtol=_RELATIVE, atol=_ABSOLUTE)
         )
+
+
+def all_among(weights: Iterable[Tensor], stored: Iterable[Tensor]) -> bool:
+    """Whether a checkpoint, which may hold more, has each of these tensors."""
+    found: dict[str, list[float]] = {}
+    for signs, magnitude in _marks(stored):
+        found.setdefault(signs, []).append(magnitude)
+    return all(
+        any(math.isclose(magnitude, other, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) for other in found.get(signs, ()))
+        for signs, magnitude in _marks(weights)
+    )
+
+
+def _marks(weights: Iterable[Tensor]) -> Iterator[tuple[str, float]]:
+    """Each tensor's hashed signs and mean magnitude. They are taken on the host, since MPS has no float64."""
+    for weight in weights:
+        if isinstance(weight, Tensor) and weight.is_floating_point() and (count := weight.numel()):
+            values = weight.detach().cpu().flatten()
+            signs = hashlib.sha256(np.packbits(values.signbit().numpy()).tobytes()).hexdigest()
+            yield f"{count}:{signs}", float(torch.linalg.vector_norm(values.float(), 1, dtype=torch.float64)) / count

@@ -1,87 +1,161 @@
-"""A bank in a folder. Whenever a save is cut short, the folder holds the old bank or the new."""
+"""A bank in a folder. However saves are cut short or overlap, it holds one whole bank, and no other is lost."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-import threading
-from collections.abc import Callable
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from . import card, manifest
+from . import card, disk, manifest
+from .disk import write_atomically
 from .format import Package
-from .manifest import FileRecord, damaged
+from .lineage import Lineage
+from .manifest import FileRecord, Manifest, damaged
 
-_PARTIAL = ".swiftta-partial"
-_SAVING = threading.Lock()  # one save's clean-up must not take another's new files
-
-
-def write(folder: Path, package: Package) -> None:
-    """Tensor files are named by their content, so new ones harm nothing until the manifest is renamed over the old."""
-    with _SAVING:
-        folder.mkdir(parents=True, exist_ok=True)
-        readme = card.updated(card.read(folder / card.NAME), package.manifest)
-        fresh = [folder / name for name in package.files if not (folder / name).exists()]
-        try:
-            for name, data in (*package.files.items(), (card.NAME, readme)):
-                write_atomically(folder / name, data)
-            _sync(folder)
-            write_atomically(folder / manifest.NAME, package.manifest.to_bytes())
-        except OSError as error:
-            for path in fresh:
-                path.unlink(missing_ok=True)
-            raise OSError(error.errno, f"Cannot save to {folder}: {error.strerror}. Its last bank is intact") from error
-        _sync(folder)
-        for path in folder.iterdir():
-            unused = re.fullmatch(manifest.TENSOR_FILE, path.name) and path.name not in package.files
-            if unused or path.name.endswith(_PARTIAL):
-                path.unlink(missing_ok=True)
+REPLACED = "swiftta-replaced"  # holds a folder for each bank that a stranger to it saved over
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
+class Flaw(Exception):
+    """A file is not what its manifest lists."""
+
+
+class _Superseded(Exception):
+    """A save has replaced the bank that is being read."""
+
+
+def write(folder: Path, package: Package, lineage: Lineage | None = None) -> None:
+    """Save a bank. If that replaces a learnt one that is not in its `lineage`, keep that one and warn."""
+    lineage = lineage or Lineage()
     try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        with disk.turn_at(folder):
+            files = dict(package.files)
+            if not card.is_a_models(card.read(folder / card.MODEL_CONFIG)):
+                files[card.NAME] = card.updated(card.read(folder / card.NAME), package.manifest)
+            kept = _keep_stranger(folder, package.manifest, lineage)
+            _commit(folder, files, package.manifest.to_bytes())
+            place = str(folder.resolve())
+            outdated, lineage.saved[place] = lineage.saved.get(place), package.manifest.identity
+            if outdated:  # so two writers that share a folder leave one copy each, and not one a save
+                _discard(folder / REPLACED / outdated)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot save to {folder}: {error.strerror}. Its last bank is intact") from error
+    if kept:
+        warnings.warn(
+            f"{folder} held another bank, which this one did not start from. That bank is now in {kept}, where "
+            "from_pretrained opens it. To go on from a folder's bank, load it before you save there.",
+            stacklevel=3,
+        )
 
 
-def _sync(folder: Path) -> None:
-    """Make renames outlast a power cut. Windows has no such call."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _commit(folder: Path, files: Mapping[str, bytes], listed: bytes) -> None:
+    """Tensor files are named by their content, so new ones harm nothing until the manifest is renamed over the old."""
+    fresh = [folder / name for name in files if not (folder / name).exists()]
+    try:
+        for name, data in files.items():
+            write_atomically(folder / name, data)
+        disk.sync(folder)
+        write_atomically(folder / manifest.NAME, listed)
+    except OSError:
+        for path in fresh:
+            path.unlink(missing_ok=True)
+        raise
+    disk.sync(folder)
+    for path in folder.iterdir():
+        unfinished = re.fullmatch(disk.PARTIAL, path.name)
+        name = unfinished[1] if unfinished else path.name
+        ours = re.fullmatch(manifest.TENSOR_FILE, name) or (unfinished and name in (manifest.NAME, card.NAME))
+        if ours and path.name not in files:
+            with suppress(OSError):  # Windows refuses while a reader has it open. The next save tries again
+                path.unlink()
+
+
+def _keep_stranger(folder: Path, new: Manifest, lineage: Lineage) -> Path | None:
+    """Copy the folder's bank aside, unless it has learnt nothing or the new one goes on from it."""
+    if not (folder / manifest.NAME).is_file():
+        return None
+    listed = (folder / manifest.NAME).read_bytes()
+    try:
+        old = manifest.parse(listed, folder)
+    except ValueError:  # damaged, or of a later format: there is no telling what it is worth
+        identity = hashlib.sha256(listed).hexdigest()[:16]
+        paths = [path for path in folder.iterdir() if re.fullmatch(manifest.TENSOR_FILE, path.name)]
+    else:
+        identity, paths = old.identity, [folder / record.name for record in old.files]
+        if not old.experts or identity == new.identity or identity in lineage:
+            return None
+    copy = folder / REPLACED / identity
+    copy.mkdir(parents=True, exist_ok=True)
+    _commit(copy, {path.name: path.read_bytes() for path in paths if path.is_file()}, listed)
+    disk.sync(copy.parent)
+    return copy
+
+
+def _discard(copy: Path) -> None:
+    with suppress(OSError):
+        (copy / manifest.NAME).unlink()  # first, so that a kill leaves nothing that passes for a bank
+        shutil.rmtree(copy)
+        copy.parent.rmdir()
 
 
 def read(folder: Path) -> Package:
-    if not (folder / manifest.NAME).is_file():
+    """Takes no lock, so the folder may be read-only. If a save overtakes it, it starts again."""
+    path = folder / manifest.NAME
+    if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no bank: it has no {manifest.NAME}.")
-    while True:
-        listed = manifest.read(folder / manifest.NAME)
+
+    def edition() -> tuple[int, int, Manifest]:  # the content alone could have changed, and changed back
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns, manifest.read(path)
+
+    def fetch(began: tuple[int, int, Manifest], record: FileRecord) -> bytes:
         try:
-            return assemble(listed, lambda record: folder / record.name, str(folder))
-        except FileNotFoundError as error:
-            if manifest.read(folder / manifest.NAME) == listed:  # or else a save has just replaced it
-                raise damaged(folder, f"{Path(error.filename).name} is missing") from error
+            return content(folder / record.name, record)
+        except (Flaw, OSError):
+            if edition() != began:
+                raise _Superseded from None
+            raise
+
+    while True:
+        began = edition()
+        with suppress(_Superseded):
+            return assemble(began[-1], partial(fetch, began), str(folder))
 
 
-def assemble(listed: manifest.Manifest, locate: Callable[[FileRecord], Path], where: str) -> Package:
-    """Read the files of a manifest, each checked for its size before it is opened and for its digest after."""
+def content(path: Path | None, record: FileRecord) -> bytes:
+    """A listed file, checked for its size before it is opened and for its digest after."""
+    if path is None or not path.is_file():
+        raise Flaw(f"{record.name} is missing")
+    if (size := path.stat().st_size) != record.bytes:
+        hint = " (it may be a Git LFS pointer: run `git lfs pull`)" if 0 < size < 200 else ""
+        raise Flaw(f"{record.name} has {size:,} bytes, expected {record.bytes:,}{hint}")
+    return checked(path.read_bytes(), record)
+
+
+def checked(data: bytes, record: FileRecord) -> bytes:
+    if hashlib.sha256(data).hexdigest() != record.sha256:
+        raise Flaw(f"{record.name} does not match its checksum")
+    return data
+
+
+def assemble(listed: Manifest, fetch: Callable[[FileRecord], bytes], where: str) -> Package:
+    """A manifest with its files. A `Flaw` in the resume file costs only the resume state."""
     files = {}
     for record in listed.files:
-        path = locate(record)
-        if (size := path.stat().st_size) != record.bytes:
-            hint = " (it may be a Git LFS pointer: run `git lfs pull`)" if size < 200 else ""
-            raise damaged(where, f"{record.name} has {size:,} bytes, expected {record.bytes:,}{hint}")
-        files[record.name] = path.read_bytes()
-        if hashlib.sha256(files[record.name]).hexdigest() != record.sha256:
-            raise damaged(where, f"{record.name} does not match its checksum")
+        try:
+            files[record.name] = fetch(record)
+        except Flaw as flaw:
+            if record == listed.tensors:
+                raise damaged(where, flaw) from flaw
+            warnings.warn(
+                f"The bank at {where} opens without its resume state: {flaw}. Its experts are whole, and learn on "
+                "with fresh optimisers and contexts.",
+                stacklevel=1,
+            )
+            listed = listed.without_resume_state()
     return Package(listed, files, where)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
+import pickle
 import re
-import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ import torch
 import transformers
 
 from ..backbones import BACKBONES, unsupported
-from ..backbones.base import MAX_SIDE
 from ..media.processors import from_timm
-from . import folder, manifest, remote
+from . import card, folder, manifest, origins, preprocessing, remote
 from .format import Package
 from .manifest import Origin
 from .remote import Access
 
 Name = str | os.PathLike[str]
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,11 @@ class Place:
             return remote.pull(self.name, self.commit, self.subfolder, self.access)
         return folder.read(Path(self.name)) if Path(self.name, manifest.NAME).exists() else None
 
-    def model(self, dtype: torch.dtype | str | None, architecture: str | None = None) -> Any:
-        """The base model, from safetensors alone and with no code of the repository's."""
-        if not self._has("config.json"):
+    def model(self, options: Mapping[str, Any], architecture: str | None = None) -> Any:
+        """The base model, with no code of the repository's. `options` are transformers' loading arguments."""
+        if not self._first_of(card.MODEL_CONFIG):
             raise FileNotFoundError(f"{self.name} holds neither a bank ({manifest.NAME}) nor a model (config.json).")
-        config = transformers.PreTrainedConfig.get_config_dict(self.name, **self._arguments())[0]
+        config = self._config()
         if "pretrained_cfg" in config:
             architecture = "TimmWrapperForImageClassification"
             if not transformers.utils.is_timm_available():
@@ -66,92 +67,88 @@ class Place:
         architecture = architecture or (config.get("architectures") or [config.get("model_type")])[0]
         if architecture not in BACKBONES:
             raise ValueError(f"{self.name}: {unsupported(str(architecture))}")
-        model, report = getattr(transformers, architecture).from_pretrained(
-            self.name, dtype=dtype or "auto", use_safetensors=True, output_loading_info=True, **self._arguments()
-        )
+        if any("attn_implementation" in key and "/" in str(value) for key, value in config.items()):
+            options = {"attn_implementation": None, **options}  # that names a kernel on the Hub, which is code
+        snapshot = self._pickled_snapshot(options)
+        name, where = (str(snapshot), {}) if snapshot else (self.name, self._arguments())
+        try:
+            model, report = getattr(transformers, architecture).from_pretrained(
+                name, **{"dtype": "auto", **options}, weights_only=True, output_loading_info=True, **where
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except pickle.UnpicklingError as error:
+            raise ValueError(
+                f"The weights of {self.name} are damaged, or hold more than tensors. Nothing else is unpickled, since "
+                "it could run code. For a Git clone, run `git lfs pull`."
+            ) from error
+        except origins.UNREADABLE as error:
+            raise ValueError(f"The weights of {self.name} cannot be loaded: {error!r:.300}") from error
         if report["missing_keys"]:
             raise ValueError(
                 f"{self.name} is no trained {architecture}: it lacks {sorted(report['missing_keys'])[:3]}."
             )
+        model.name_or_path = model.config.name_or_path = self.name
         return model
 
     def image_processor(self) -> Any:
-        if not self._has("preprocessor_config.json"):
-            config = transformers.PreTrainedConfig.get_config_dict(self.name, **self._arguments())[0]
-            return from_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else None
-        return _auto_processor(self.name, **self._arguments())
+        if any(preprocessing.described_in(self._first_of(name)) for name in preprocessing.FILES):
+            return preprocessing.load(self.name, self.name, **self._arguments())
+        config = self._config()
+        return from_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else None
 
-    def _has(self, name: str) -> bool:
+    def _pickled_snapshot(self, options: Mapping[str, Any]) -> Path | None:
+        """The cache's folder, for a repository whose weights are `.bin` files.
+
+        Given such a repository's name, transformers would also send the caller's token to a conversion service, which
+        opens a pull request there.
+        """
+        if self.commit is None or options.get("use_safetensors"):
+            return None
+        names = _PICKLED if options.get("use_safetensors") is False else _SAFETENSORS + _PICKLED
+        if variant := options.get("variant"):
+            names = tuple("{0}.{2}.{1}".format(*name.rsplit(".", 1), variant) for name in names)
+        path = self._first_of(*names)
+        if path is None or ".safetensors" in path.name:
+            return None
+        shards = json.loads(path.read_bytes()).get("weight_map", {}).values() if path.suffix == ".json" else [path.name]
+        for shard in sorted(set(shards)):
+            self._first_of(shard, force=options.get("force_download", False))
+        return path.parent
+
+    def _first_of(self, *names: str, force: bool = False) -> Path | None:
         if self.commit is None:
-            return Path(self.name, name).is_file()
-        return remote.has(self.name, self.commit, self.subfolder, name, self.access)
+            return next((path for name in names if (path := Path(self.name, name)).is_file()), None)
+        return remote.first_of(self.name, self.commit, self.subfolder, names, self.access, force)
+
+    def _config(self) -> dict[str, Any]:
+        return transformers.PreTrainedConfig.get_config_dict(self.name, **self._arguments())[0]
 
     def _arguments(self) -> dict[str, Any]:
         return {"revision": self.commit, "subfolder": self.subfolder, **self.access.arguments()}
 
 
-def base_of(package: Package, base_model: Any, dtype: torch.dtype | str | None, access: Access) -> tuple[Any, Origin]:
+def base_of(package: Package, base_model: Any, options: Mapping[str, Any], access: Access) -> tuple[Any, Origin]:
     """A bank's base model, from `base_model` if that is given, and the origin to record from now on."""
-    saved = package.manifest.base.origin
+    base, saved = package.manifest.base, package.manifest.base.origin
     if isinstance(base_model, torch.nn.Module):
+        if unused := sorted(options.keys() - {"dtype"}):
+            raise ValueError(f"{unused[0]}= says how to load a model, but base_model= is loaded already.")
         return base_model, saved
-    if package.manifest.base.architecture not in BACKBONES:
+    if base.architecture not in BACKBONES:
         raise ValueError(
-            f"The bank at {package.where} was learnt on a {package.manifest.base.architecture}, which cannot be "
+            f"The bank at {package.where} was learnt on a {base.architecture}, which cannot be "
             "loaded by name. Build that module, load its weights, and pass it as base_model=."
         )
-    if base_model is None:
-        base_model = saved.path if saved.path and Path(saved.path).is_dir() else saved.id
-    if base_model is None:
+    name = base_model or (saved.path if saved.path and Path(saved.path).is_dir() else saved.id)
+    if name is None:
         problem = f"its base model's folder, {saved.path}, is gone" if saved.path else "it names no base model"
-        raise ValueError(
-            f"Cannot load the bank at {package.where}: {problem}. Pass base_model= (a Hub id or a folder)."
-        )
-    place = Place.find(base_model, saved.commit if base_model == saved.id else None, "", access)
-    model = place.model(dtype or package.manifest.base.dtype, package.manifest.base.architecture)
+        raise ValueError(f"Cannot load the bank at {package.where}: {problem}. {origins.REMEDY}")
+    place = Place.find(name, saved.commit if name == saved.id else None, "", access)
+    try:
+        model = place.model({"dtype": base.dtype, **options}, base.architecture)
+    except (ValueError, FileNotFoundError) as error:
+        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
+        raise kind(f"Cannot load the base of the bank at {package.where}: {error} {origins.REMEDY}") from error
     # A local mirror of a Hub model keeps the Hub's name, for the card and for other machines.
     return model, place.origin if place.commit else saved.model_copy(update={"path": place.name})
-
-
-def origin_of(model: Any) -> Origin:
-    """Where a model that the caller loaded came from, as far as it knows."""
-    name = str(getattr(model, "name_or_path", ""))
-    if name and Path(name).is_dir():
-        return Origin(path=str(Path(name).resolve()))
-    return Origin(id=name) if re.fullmatch(manifest.REPO_ID, name) else Origin()
-
-
-def processor_from(package: Package) -> Any:
-    settings = package.manifest.image_processor
-    if settings is None:
-        return None
-    for key in ("size", "crop_size", "pad_size"):
-        size = settings.get(key)
-        for side in size.values() if isinstance(size, dict) else size if isinstance(size, list) else [size]:
-            if side is not None and not (type(side) is int and 0 < side <= MAX_SIDE):
-                raise manifest.damaged(
-                    package.where, f"image_processor.{key} must be 1 to {MAX_SIDE}, got {size!r:.80}"
-                )
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "preprocessor_config.json").write_text(json.dumps(settings))
-        try:
-            return _auto_processor(scratch)
-        except (ValueError, TypeError, OSError, AttributeError) as error:
-            cause = f"image_processor does not describe one of transformers' own ({error!s:.200})"
-            raise manifest.damaged(package.where, cause) from error
-
-
-def _auto_processor(name: str, **arguments: Any) -> Any:
-    """With Pillow's backend, which gives the same numbers whether or not torchvision is installed."""
-
-    def relevant(record: logging.LogRecord) -> bool:  # transformers advises torchvision even so
-        return "requires torchvision" not in str(record.msg)
-
-    log = logging.getLogger("transformers.utils.import_utils")
-    log.addFilter(relevant)
-    try:
-        return transformers.AutoImageProcessor.from_pretrained(
-            name, backend="pil", trust_remote_code=False, **arguments
-        )
-    finally:
-        log.removeFilter(relevant)

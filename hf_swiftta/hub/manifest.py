@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -119,6 +120,12 @@ class Manifest(Record):
         return [self.tensors, self.resume] if self.resume else [self.tensors]
 
     @property
+    def identity(self) -> str:
+        """Of what was learnt. It is the same with or without resume state, and wherever the base model lies."""
+        learnt = self.model_dump_json(include={"tensors", "experts"})
+        return hashlib.sha256(learnt.encode()).hexdigest()[:16]
+
+    @property
     def settings(self) -> Settings:
         config = dataclasses.asdict(SwiTTAConfig(**self.config))
         if missing := [name for name in config if self.config.get(name) is None]:
@@ -139,40 +146,51 @@ class Manifest(Record):
         return (json.dumps(data, indent=2) + "\n").encode()
 
 
-def damaged(where: object, cause: object) -> ValueError:
+class Damaged(ValueError):
+    cause = ""
+
+
+def damaged(where: object, cause: object) -> Damaged:
     if isinstance(cause, ValidationError):
         cause = "; ".join(
-            f"{'.'.join(map(str, error['loc']))}: {error['msg']}, got {error['input']!r:.60}"
-            for error in cause.errors()[:5]
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}, got {fault['input']!r:.60}"
+            for fault in cause.errors()[:5]
         )
-    return ValueError(f"The bank at {where} is damaged: {cause}. Restore it from a copy, or save it again.")
+    error = Damaged(f"The bank at {where} is damaged: {cause}. Restore it from a copy, or save it again.")
+    error.cause = str(cause)
+    return error
 
 
 def read(path: Path) -> Manifest:
-    if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
-        raise damaged(path.parent, f"{NAME} has {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}")
+    with path.open("rb") as file:
+        return parse(file.read(MAX_MANIFEST_BYTES + 1), path.parent)
+
+
+def parse(text: bytes, where: object) -> Manifest:
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise damaged(where, f"{NAME} is too large: the limit is {MAX_MANIFEST_BYTES:,} bytes")
     try:
-        data = json.loads(path.read_bytes(), object_pairs_hook=_once_each)
+        data = json.loads(text, object_pairs_hook=_once_each)
     except (ValueError, RecursionError) as error:
-        raise damaged(path.parent, f"{NAME} is not valid JSON ({error})") from error
+        raise damaged(where, f"{NAME} is not valid JSON ({error})") from error
     version = data.get("format_version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        raise damaged(path.parent, f"{NAME} needs a whole number as format_version, got {version!r:.60}")
+        raise damaged(where, f"{NAME} needs a whole number as format_version, got {version!r:.60}")
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"The bank at {path.parent} has format version {version}, but this hf-swiftta reads versions up to "
+            f"The bank at {where} has format version {version}, but this hf-swiftta reads versions up to "
             f"{FORMAT_VERSION}. Upgrade hf-swiftta."
         )
     try:
         for migration in migrations.since(version):
             migration.manifest(data)
     except migrations.MISSHAPEN as error:
-        raise damaged(path.parent, f"{NAME} is not of format {version} ({error!r:.80})") from error
+        raise damaged(where, f"{NAME} is not of format {version} ({error!r:.80})") from error
     try:
         manifest = Manifest.model_validate(data)
         _check(manifest)
     except ValueError as error:
-        raise damaged(path.parent, error) from error
+        raise damaged(where, error) from error
     return manifest
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -87,40 +87,53 @@ def resolve(repo_id: str, revision: str | None, access: Access) -> str:
 def pull(repo_id: str, commit: str, subfolder: str, access: Access) -> Package | None:
     """The bank in a repository, or None if it holds a base model instead."""
 
-    def download(name: str, limit: int) -> Path:
+    def download(name: str, limit: int) -> Path | None:
+        """None if the repository lacks it."""
+        known = _cached(repo_id, commit, subfolder, name, access)
+        if known is False:
+            return None
         arguments = {"revision": commit, "subfolder": subfolder or None, **access.arguments()}
-        if not _cached(repo_id, commit, subfolder, name, access) and not access.local_files_only:
-            size = hub.hf_hub_download(repo_id, name, dry_run=True, **arguments).file_size
-            if size is not None and size > limit:
-                raise manifest.damaged(repo_id, f"{name} has {size:,} bytes, expected at most {limit:,}")
-        return Path(hub.hf_hub_download(repo_id, name, **arguments))
+        with _unless_missing():
+            if not known and not access.local_files_only:
+                size = hub.hf_hub_download(repo_id, name, dry_run=True, **arguments).file_size
+                if size is not None and size > limit:
+                    raise folder.Flaw(f"{name} has {size:,} bytes, expected at most {limit:,}")
+            return Path(hub.hf_hub_download(repo_id, name, **arguments))
+        return None
 
     with explained(f"load {repo_id!r}", access.local_files_only):
-        listed = None
         try:
-            with _unless_missing():
-                listed = manifest.read(download(manifest.NAME, manifest.MAX_MANIFEST_BYTES))
+            path = download(manifest.NAME, manifest.MAX_MANIFEST_BYTES)
+        except folder.Flaw as flaw:
+            raise manifest.damaged(repo_id, flaw) from flaw
         except (errors.LocalEntryNotFoundError, errors.DryRunError):
-            if not _cached(repo_id, commit, subfolder, "config.json", access):
+            if not _cached(repo_id, commit, subfolder, card.MODEL_CONFIG, access):
                 raise
-        if listed is None:
             return None
+        if path is None:
+            return None
+        listed = manifest.read(path)
         # A path on the publisher's machine means nothing on this one.
         listed = listed.with_origin(listed.base.origin.model_copy(update={"path": None}))
-        return folder.assemble(listed, lambda record: download(record.name, record.bytes), repo_id)
+        return folder.assemble(listed, lambda file: folder.content(download(file.name, file.bytes), file), repo_id)
 
 
-def has(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool:
-    """Whether a repository has a small file, which is then in the cache."""
-    with explained(f"load {repo_id!r}", access.local_files_only), _unless_missing():
-        hub.hf_hub_download(repo_id, name, revision=commit, subfolder=subfolder or None, **access.arguments())
-        return True
-    return False
+def first_of(
+    repo_id: str, commit: str, subfolder: str, names: Sequence[str], access: Access, force: bool = False
+) -> Path | None:
+    """One of these files, in the cache: the first that is there already, or else the first that the repository has."""
+    known = {name: _cached(repo_id, commit, subfolder, name, access) for name in names}
+    arguments = {"revision": commit, "subfolder": subfolder or None, "force_download": force, **access.arguments()}
+    for name in [name for name in names if known[name]] or [name for name in names if known[name] is None]:
+        with explained(f"load {repo_id!r}", access.local_files_only), _unless_missing():
+            return Path(hub.hf_hub_download(repo_id, name, **arguments))
+    return None
 
 
-def _cached(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool:
-    path = str(PurePosixPath(subfolder, name))
-    return isinstance(hub.try_to_load_from_cache(repo_id, path, access.cache_dir, commit), str)
+def _cached(repo_id: str, commit: str, subfolder: str, name: str, access: Access) -> bool | None:
+    """True if the cache holds a file, False if it knows that there is none, and else None."""
+    found = hub.try_to_load_from_cache(repo_id, str(PurePosixPath(subfolder, name)), access.cache_dir, commit)
+    return None if found is None else isinstance(found, str)
 
 
 def check_token(repo_id: str, token: str | bool | None = None) -> None:
@@ -163,12 +176,19 @@ def push(
     with explained(f"push to {repo_id!r}"):
         if not (create_pr and api.repo_exists(repo_id)):
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if private and not api.repo_info(repo_id).private:
+            raise ValueError(
+                f"Nothing was uploaded: private=True, but {repo_id!r} exists and is public. "
+                "Make it private in its settings, or push to another name."
+            )
         if revision and not revision.startswith("refs/") and not api.revision_exists(repo_id, revision):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
-        readme = card.updated(existing(card.NAME) or own_card, package.manifest, repo_id, subfolder)
         files = {record.name: package.files[record.name] for record in package.manifest.files}
         stale = {match[0] for match in re.finditer(manifest.TENSOR_FILE, existing(manifest.NAME))} - set(files)
-        files |= {card.NAME: readme, manifest.NAME: package.manifest.to_bytes()}
+        files[manifest.NAME] = package.manifest.to_bytes()
+        at_base = not place.parts and repo_id.lower() == str(package.manifest.base.origin.id).lower()
+        if not (at_base or card.is_a_models(existing(card.MODEL_CONFIG))):
+            files[card.NAME] = card.updated(existing(card.NAME) or own_card, package.manifest, repo_id, subfolder)
         operations: list[hub.CommitOperation] = [
             *(hub.CommitOperationAdd(str(place / name), data) for name, data in files.items()),
             *(

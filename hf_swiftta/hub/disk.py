@@ -1,0 +1,58 @@
+"""Writing that outlasts a kill, and taking turns at a folder."""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+PARTIAL = r"\.(.+)\.\w+\.swiftta-partial"  # what a kill leaves of a file. The group is that file's name
+LOCK = ".swiftta.lock"
+PATIENCE = 600  # seconds
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
+_WITHIN_PROCESS = threading.Lock()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.swiftta-partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(folder: Path) -> None:
+    """Make renames outlast a power cut, where that can be done: not on Windows, nor on many network file systems."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def turn_at(folder: Path) -> Iterator[None]:
+    """Wait until no other thread or process writes there. The system frees the lock of a process that dies."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(folder / LOCK, timeout=PATIENCE))
+        except filelock.Timeout as error:
+            raise OSError(errno.ETIMEDOUT, f"another save has held {LOCK} for {PATIENCE} seconds") from error
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+            warnings.warn(f"The file system of {folder} has no locks. Let one process save there.", stacklevel=1)
+            held.enter_context(_WITHIN_PROCESS)
+        yield
