@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,14 @@ def classification(
 
 
 def mask_at(logits: Tensor, size: tuple[int, int]) -> Tensor:
-    """Upsample logits, (classes, h, w), to `size` and take the best class, holding one class's plane at a time."""
+    """Upsample logits, (classes, h, w), to `size` and take the best class, holding one class's plane at a time.
+
+    A very large mask is decided on a coarser grid, which is still far finer than the logits.
+    """
+    if (step := math.ceil(math.sqrt(size[0] * size[1] / LARGE))) > 1:
+        coarse = mask_at(logits, (max(1, size[0] // step), max(1, size[1] // step)))
+        rows, columns = ((2 * torch.arange(new) + 1) * old // (2 * new) for new, old in zip(size, coarse.shape, strict=True))
+        return coarse[:, columns][rows]
     best = torch.full(size, -torch.inf, device=logits.device)
     mask = torch.zeros(size, dtype=torch.uint8 if len(logits) <= 256 else torch.int32, device=logits.device)
     for index, plane in enumerate(logits.float()):

@@ -42,7 +42,9 @@ def distinct_colour(index: int) -> tuple[int, ...]:
 
 
 def overlay(image: Image.Image, mask: np.ndarray[Any, Any], labels: Sequence[str]) -> Image.Image:
-    """An RGB image under its mask. An id beyond the labels, as an ignored pixel has, is black."""
+    """An RGB image under its mask, at the image's size. An id beyond the labels, as an ignored pixel has, is black."""
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(image.size[::-1], mask.shape, strict=True))
+    mask = mask[rows][:, columns]
     colours = [CITYSCAPES.get(label) or distinct_colour(index) for index, label in enumerate(labels)]
     painted = np.array([*colours, (0, 0, 0)], dtype=np.uint8)[np.minimum(mask, len(labels), dtype=np.int32)]
     return Image.blend(image, Image.fromarray(painted), 0.65)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import logging
 import os
 import warnings
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from . import cfa, hooks
@@ -30,7 +30,10 @@ from .hub import folder, loading, remote, shipped
 from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
 from .media import processors
-from .media.images import ImageLike, batched, calibration_pixels, list_images, load_image
+from .media.clean import calibration_pixels
+from .media.footage import ImageLike, read_frames
+from .media.images import batched
+from .media.picture import Needs, Picture
 from .numerics import finite
 from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
 from .router import SOURCE
@@ -165,7 +168,7 @@ class SwiTTAWrapper(nn.Module):
         """Measure what clean images look like. No labels are needed.
 
         Args:
-            clean: A folder, PIL images or paths, a Dataset, or pixel batches.
+            clean: A folder, a video, any images that `predict` takes, a Dataset, or pixel batches.
             reset: Agree to lose the experts, which were learnt against the old calibration.
             max_images: Use no more: evenly spaced ones if `clean` can be indexed, or else the first.
             credit: Where the images came from, for the bank's card.
@@ -179,7 +182,7 @@ class SwiTTAWrapper(nn.Module):
                     f"This wrapper has {len(self.experts)} experts, learnt against its present calibration. "
                     "Pass reset=True to calibrate anew and lose them."
                 )
-            images = calibration_pixels(clean, self._preprocess, max_images)
+            images = calibration_pixels(clean, self._preprocess, self._needs, max_images)
             backbone = self._engine.backbone
             batches = map(self._prepare, batched(images, backbone.batch_size))
             ends = processors.black_and_white(self.image_processor, backbone.channels)
@@ -245,30 +248,31 @@ class SwiTTAWrapper(nn.Module):
         top_k: int = 5,
         batch_size: int | None = None,
     ) -> list[Classification] | list[Segmentation]:
-        """Predict, then learn, from PIL images or paths. Returns a list with one result an image.
+        """Predict, then learn, from images. Returns a list with one result a frame.
 
         Args:
-            images: One image, several in the order seen, or a folder.
-            stream: A name, or one an image.
+            images: A PIL image, an RGB array, a file or its bytes, a video or a folder; or several, in the order seen.
+            stream: A name, or one a frame.
             top_k: How many classes a classifier lists.
             batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
         """
         batch_size = self._engine.backbone.batch_size if batch_size is None else batch_size
         _check_count("top_k", top_k)
         _check_count("batch_size", batch_size)
-        if isinstance(images, (str, os.PathLike)) and Path(images).expanduser().is_dir():
-            images = list_images(images)
-        sources = list(images) if isinstance(images, Iterable) and not isinstance(images, str) else [images]
-        if not sources:
-            raise ValueError("predict() got no images.")
+        names = _streams(stream, len(stream) if isinstance(stream, Sequence) and not isinstance(stream, str) else 1)
         sizes: list[tuple[int, int]] = []
+        streams: list[str] = []  # grows with the frames, since only reading tells how many a file has
 
         def pixels() -> Iterator[Tensor]:
-            for image in map(load_image, sources):
-                sizes.append((image.height, image.width))
-                yield self._preprocess(image)
+            for frame, name in zip(read_frames(images, self._needs), itertools.cycle(names or [DEFAULT_STREAM])):
+                sizes.append(frame.size)
+                streams.append(name)
+                yield self._preprocess(frame.picture)
+            if not sizes:
+                raise ValueError("predict() got no images.")
+            _streams(stream, len(sizes))
 
-        batches, streams = map(self._prepare, batched(pixels(), batch_size)), _streams(stream, len(sources))
+        batches = map(self._prepare, batched(pixels(), batch_size))
         if self.task == CLASSIFICATION:
             logits, _, ids, novel = self._serve(batches, streams, lambda _, logits: logits)
             labels, answers = self._engine.backbone.labels, zip(logits, ids, novel, strict=True)
@@ -353,7 +357,11 @@ class SwiTTAWrapper(nn.Module):
         self._keeper.commit(advance)
         return results
 
-    def _preprocess(self, image: Image.Image) -> Tensor:
+    @property
+    def _needs(self) -> Needs:
+        return processors.needs_of(self.image_processor, self._engine.backbone.channels)
+
+    def _preprocess(self, image: Picture) -> Tensor:
         if self.image_processor is None:
             raise ValueError(
                 "This wrapper has no image processor, so it takes only pixel_values. "
@@ -364,7 +372,11 @@ class SwiTTAWrapper(nn.Module):
     def _prepare(self, pixels: Tensor) -> Tensor:
         if self.model.training:
             self.model.eval()
-        return self._engine.backbone.prepare(pixels, processors.output_size(self.image_processor))
+        backbone, calibration = self._engine.backbone, self._keeper.state.calibration
+        ends = processors.ends_of(self.image_processor, backbone.channels)
+        if ends is None and calibration and calibration.exposure:
+            ends = torch.stack([calibration.exposure.black, calibration.exposure.white])
+        return backbone.prepare(pixels, processors.output_size(self.image_processor), ends)
 
     # Modes
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks import Arguments, Taps
+from ..media.scale import check_pixels
 from ..numerics import non_finite_rows
 from ..scenes import News
 from ..statistics import describe
@@ -118,8 +119,8 @@ class Backbone(ABC):
         """The mean descriptor of clean images, if the model itself holds it."""
         return None
 
-    def prepare(self, pixels: Tensor, processor_size: tuple[int, int] | None) -> Tensor:
-        """Check a batch, and give it the model's device and dtype."""
+    def prepare(self, pixels: Tensor, processor_size: tuple[int, int] | None, ends: Tensor | None = None) -> Tensor:
+        """Check a batch, and give it the model's device and dtype. `ends`, (2, channels), is black and white."""
         if not isinstance(pixels, Tensor):
             raise TypeError(
                 f"pixel_values must be a torch.Tensor, got {type(pixels).__name__}. For images or paths, use predict()."
@@ -140,9 +141,10 @@ class Backbone(ABC):
         if max(height, width) > MAX_SIDE:
             raise ValueError(f"pixel_values is {height} x {width}; the limit is {MAX_SIDE} a side. Resize the images.")
         self.check_size(height, width, processor_size)
-        pixels = pixels.detach().to(self.device, self.dtype)
+        given, pixels = pixels, pixels.detach().to(self.device, self.dtype)
         if bad := non_finite_rows(pixels):
             raise ValueError(f"pixel_values holds NaN or infinite values (as {pixels.dtype}) in images {bad}.")
+        check_pixels(given, ends)
         return pixels.clone() if pixels.is_inference() else pixels
 
 

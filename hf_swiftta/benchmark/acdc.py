@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ..media.images import list_images, natural_order
+from ..media.images import list_images
+from ..media.names import natural_order
 from ..palette import CITYSCAPES
 from .metrics import IGNORED
 from .streams import Factors, deal

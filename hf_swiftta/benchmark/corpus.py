@@ -17,7 +17,9 @@ from PIL import Image
 from ..evaluation.names import WNIDS
 from ..evaluation.samples import Sample, members, numbered, scenes
 from ..hub.folder import write_atomically
-from ..media.images import is_image_name, load_image
+from ..media.images import load_image
+from ..media.names import is_image_name
+from ..media.picture import RGB
 from .corruptions import CLEAN, centre_crop, corrupt
 
 SEVERITIES = 5
@@ -82,9 +84,9 @@ def by_domain(samples: Sequence[Sample]) -> dict[str, Photos]:
 
     def photos(places: np.ndarray) -> Photos:
         own = [samples[place] for place in places]
-        ends = [hashlib.sha256(sample.image().tobytes()).hexdigest() for sample in (own[0], own[-1])]
+        ends = [hashlib.sha256(sample.load(RGB).image.tobytes()).hexdigest() for sample in (own[0], own[-1])]
         about = " ".join([*ends, *(sample.name for sample in own)])
-        return Photos(np.array([sample.label for sample in own]), lambda i: own[i].image(), about, numbers[places])
+        return Photos(np.array([sample.label for sample in own]), lambda i: own[i].load(RGB).image, about, numbers[places])
 
     return {
         samples[own[0]].domain or "all": photos(own) for own in members(numbered(s.domain for s in samples)).values()

@@ -13,10 +13,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..backbones import backbone_for
 from ..backbones.base import CLASSIFICATION
 from ..evaluation.alarms import alarms
 from ..hub.folder import write_atomically
 from ..media.footage import Footage, open_footage
+from ..media.processors import needs_of
 from ..wrapper import SwiTTAWrapper
 from .predictions import PICTURE_FOLDERS, Predictions
 from .report import Report
@@ -63,6 +65,7 @@ def _stop_requests() -> Iterator[list[int]]:
 def run(model: SwiTTAWrapper, footage: Footage, args: argparse.Namespace) -> int:
     batch_size = min(args.batch_size or (16 if model.task == CLASSIFICATION else 1), args.save_every)
     labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    needs = needs_of(model.image_processor, backbone_for(model.model).channels)
     report = Report(model, args.model, args.input.resolve().name)
     args.output.mkdir(parents=True, exist_ok=True)
     if (args.output / "report.html").exists():  # then these are an earlier run's, and not the user's own
@@ -86,11 +89,10 @@ def run(model: SwiTTAWrapper, footage: Footage, args: argparse.Namespace) -> int
                 model.save_pretrained(args.output / "bank")
             write_atomically(args.output / "report.html", report.html(ending))
 
-        frames, saved, ending = footage.frames(skip), 0, "The run failed after these frames."
+        frames, saved, ending = footage.frames(skip, needs), 0, "The run failed after these frames."
         try:
             while not stops and (batch := list(itertools.islice(frames, batch_size))):
-                images = [frame.image for frame in batch]
-                results = model.predict(images, stream=args.stream, top_k=args.top_k, batch_size=batch_size)
+                results = model.predict(batch, stream=args.stream, top_k=args.top_k, batch_size=batch_size)
                 for index, frame in enumerate(batch):
                     report.add(frame, results[index], predictions.add(frame, results[index]))
                 report.note_experts()

@@ -63,13 +63,13 @@ def _checked_set(data: Any) -> Any:
 def _answered(samples: Sequence[Sample], twins: Sequence[Sample], subject: Subject) -> list[Sample]:
     """The unadapted answer for each clean twin stands for the truth."""
     if subject.classifies:
-        batches = subject.batches(twin.image() for twin in twins)
+        batches = subject.batches(twin.load(subject.needs) for twin in twins)
         labels = [label for pixels in batches for label in subject.unadapted(pixels).argmax(1).tolist()]
         return [replace(sample, label=label) for sample, label in zip(samples, labels, strict=True)]
 
     def mask(sample: Sample, twin: Sample) -> np.ndarray:
-        (pixels,) = subject.batches([twin.image()])
-        return subject.answer(subject.unadapted(pixels)[0], sample.image())
+        (pixels,) = subject.batches([twin.load(subject.needs)])
+        return subject.answer(subject.unadapted(pixels)[0], sample.load(subject.needs))
 
     return [replace(sample, mask=partial(mask, sample, twin)) for sample, twin in zip(samples, twins, strict=True)]
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..media.footage import Playhead, is_video_name
-from ..media.images import is_image_name, is_label_name, list_files, list_images
+from ..media.files import is_image, list_files, list_media
+from ..media.images import list_images
+from ..media.playhead import Playhead
 from .masks import MaskReader
 from .names import ClassNames
 from .samples import Sample, check_count, samples_in
@@ -21,11 +22,9 @@ MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "gt", "gtfine", "segme
 _ROLE = re.compile(r"[_-](mask|label|gt|seg|leftImg8bit|rgb_anon|gt(Fine|Coarse)?_labelTrainIds)$", re.IGNORECASE)
 
 
-def _media(root: Path) -> list[Path]:
+def _media(root: Path, aliases: bool = False) -> list[Path]:
     """Pictures and videos, relative to `root`."""
-    paths = list_files(root, lambda name: (is_image_name(name) and not is_label_name(name)) or is_video_name(name))
-    if not paths:
-        raise ValueError(f"{root} holds no images and no videos.")
+    paths = list_media(root, aliases)
     check_count(len(paths), root)
     return [path.relative_to(root) for path in paths]
 
@@ -85,8 +84,10 @@ def with_masks(images: Path, masks: Path, read: MaskReader) -> list[Sample]:
     inside = masks.resolve().is_relative_to(images.resolve())
     paths = [p for p in list_images(images) if not (inside and p.resolve().is_relative_to(masks.resolve()))]
     check_count(len(paths), images)
-    partner = partners(masks, [path.relative_to(masks) for path in list_files(masks, is_image_name)], "mask")
+    partner = partners(masks, [path.relative_to(masks) for path in list_files(masks, is_image, aliases=True)], "mask")
     samples = unlabelled(images, [path.relative_to(images) for path in paths])
+    if video := next((sample for sample in samples if sample.frame is not None), None):
+        raise ValueError(f"{images / video.name} has several frames, which cannot share one mask. Save each apart.")
     found = [masks / partner(Path(sample.name)) for sample in samples]
     return [replace(sample, mask=partial(read, path, str(path))) for sample, path in zip(samples, found, strict=True)]
 
@@ -95,7 +96,7 @@ def with_twins(root: Path, clean: Path) -> tuple[list[Sample], list[Sample]]:
     """A folder's samples, and the twin of each. Several domains' folders may share one folder of twins."""
     if clean.resolve().is_relative_to(root.resolve()):
         raise ValueError(f"The twins in {clean} would be among the images of {root}. Give two folders side by side.")
-    samples, partner = unlabelled(root), partners(clean, _media(clean), "twin")
+    samples, partner = unlabelled(root), partners(clean, _media(clean, aliases=True), "twin")
     names = {sample.name: partner(Path(sample.name)) for sample in samples}
     twins = {(twin.name, twin.frame): twin for twin in unlabelled(clean, list(dict.fromkeys(names.values())))}
     keys = [(names[sample.name].as_posix(), sample.frame) for sample in samples]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..media.images import MAX_PIXELS
+from ..media.picture import MAX_PIXELS
 
 UNSCORED = -1
 _VOID = 255

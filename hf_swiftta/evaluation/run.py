@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from ..media.images import thumbnail
+from ..media.picture import Picture
 from ..palette import overlay
 from ..wrapper import SwiTTAWrapper
 from . import results
@@ -99,11 +99,11 @@ class Trial:
         parts = 1 if subject.classifies else len(subject.names.labels)
         unadapted, before_cfa, adapted = np.zeros((3, len(order), 3, parts), np.int32)
         routes = np.zeros(len(order), np.int64)
-        waiting: deque[tuple[int, Image.Image]] = deque()
+        waiting: deque[tuple[int, Picture]] = deque()
 
-        def images() -> Iterator[Image.Image]:
+        def images() -> Iterator[Picture]:
             for index in order.tolist():
-                waiting.append((index, self.samples[index].image()))
+                waiting.append((index, self.samples[index].load(subject.needs)))
                 yield waiting[-1][1]
 
         for pixels in subject.batches(images()):
@@ -125,7 +125,7 @@ class Trial:
         marks = {"unadapted": self.unadapted, "before_cfa": before_cfa, "adapted": adapted}
         return Run(seed, order, marks, routes, model.experts)
 
-    def _truth(self, sample: Sample, image: Image.Image) -> np.ndarray:
+    def _truth(self, sample: Sample, image: Picture) -> np.ndarray:
         if sample.mask is None:
             return np.array(sample.label)
         if (mask := sample.mask()).shape != (image.height, image.width):
@@ -134,14 +134,14 @@ class Trial:
             )
         return mask
 
-    def _marks(self, truth: np.ndarray, logits: Tensor, image: Image.Image) -> np.ndarray:
+    def _marks(self, truth: np.ndarray, logits: Tensor, image: Picture) -> np.ndarray:
         answer = self.subject.answer(logits, image)
         if self.subject.classifies:
             return marks_of_answers(answer == truth)
         return marks_of_mask(truth, answer, len(self.subject.names.labels))
 
     def _offer(
-        self, index: int, image: Image.Image, truth: np.ndarray, logits: Sequence[Tensor], right: Sequence[float]
+        self, index: int, image: Picture, truth: np.ndarray, logits: Sequence[Tensor], right: Sequence[float]
     ) -> None:
         """A classifier's answers that turned rank by the change in the true class's score."""
         if change := right[1] - right[0]:
@@ -152,16 +152,16 @@ class Trial:
             gallery.offer(self.scenes[index], rank, partial(self._exhibit, index, image, truth, logits, right))
 
     def _exhibit(
-        self, index: int, image: Image.Image, truth: np.ndarray, logits: Sequence[Tensor], right: Sequence[float]
+        self, index: int, image: Picture, truth: np.ndarray, logits: Sequence[Tensor], right: Sequence[float]
     ) -> Exhibit:
         names, sample = self.subject.names, self.samples[index]
         answers = dict(zip(("unadapted", "adapted"), (self.subject.answer(row, image) for row in logits), strict=True))
         facts: dict[str, Any] = {"image": sample.title, "domain": sample.domain}
-        pictures = [("image", thumbnail(image))]
+        pictures = [("image", thumbnail(image.image))]
         if self.subject.classifies:
             facts |= {role: names.title(int(answer)) for role, answer in {"truth": truth, **answers}.items()}
         else:
             facts |= dict(zip(answers, right, strict=True))
             masks = {"truth": np.where(truth < 0, len(names.labels), truth), **answers}
-            pictures += [(role, thumbnail(overlay(image, mask, names.labels))) for role, mask in masks.items()]
+            pictures += [(role, thumbnail(overlay(image.image, mask, names.labels))) for role, mask in masks.items()]
         return Exhibit(facts, pictures)

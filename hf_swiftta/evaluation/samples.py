@@ -5,14 +5,11 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from ..media.footage import Playhead, is_video_name
-from ..media.images import load_image
+from ..media.playhead import Load, Playhead
 
 MOST_IMAGES = 1_000_000
 
@@ -22,12 +19,12 @@ class Sample:
     """Nothing is read until it is asked for. A classifier's sample has a `label`, and a segmenter's a `mask`."""
 
     name: str
-    image: Callable[[], Image.Image]
+    load: Load
     label: int | None = None
     mask: Callable[[], np.ndarray] | None = None  # class ids, (height, width); negative where nothing counts
     domain: str | None = None
     clip: str | None = None  # frames of one clip stay together, and are not independent
-    frame: int | None = None  # its place in a video file
+    frame: int | None = None  # its place in a file of several
 
     @property
     def title(self) -> str:
@@ -42,13 +39,10 @@ def samples_in(
     domain: str | None = None,
     clip: str | None = None,
 ) -> Iterator[Sample]:
-    """A picture, or the frames of a video, which is a clip."""
+    """A picture, or the frames of a video, an animation or a stack of pages, which is a clip."""
     domain, clip = (text and unicodedata.normalize("NFC", text) for text in (domain, clip))  # a Mac splits accents off
-    if is_video_name(path.name):
-        for frame, image in enumerate(playhead.images(path)):
-            yield Sample(name, image, label, domain=domain, clip=clip or name, frame=frame)
-    else:
-        yield Sample(name, partial(load_image, path), label, domain=domain, clip=clip)
+    for frame, load in playhead.frames(path).items():
+        yield Sample(name, load, label, domain=domain, clip=clip if frame is None else clip or name, frame=frame)
 
 
 def check_count(count: int, where: object) -> None:

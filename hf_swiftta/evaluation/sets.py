@@ -11,7 +11,8 @@ from typing import Any
 from PIL import Image
 
 from ..hub.manifest import REPO_ID
-from ..media.images import load_image
+from ..media.images import load_picture
+from ..media.picture import Needs, Picture
 from .columns import columns
 from .masks import MaskReader
 from .names import ClassNames
@@ -83,9 +84,10 @@ def _texts(table: Any, column: str) -> list[str | None]:
     return [None if value in (None, "") else str(value) for value in values]
 
 
-def _image(column: Any, row: int) -> Image.Image:
+def _image(column: Any, row: int, needs: Needs) -> Picture:
     try:
-        return load_image(*column[row].values())
+        (image,) = column[row].values()
+        return load_picture(image, needs)
     except (OSError, ValueError, TypeError) as error:
         raise ValueError(f"Cannot read the image in row {row} of the data set: {error}") from error
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..backbones import backbone_for
 from ..backbones.base import CLASSIFICATION
 from ..media.images import batched
-from ..media.processors import preprocess
+from ..media.picture import Picture
+from ..media.processors import needs_of, preprocess
 from ..outputs import mask_at
 from ..wrapper import DEFAULT_STREAM, SwiTTAWrapper
 from .names import ClassNames
@@ -37,6 +38,7 @@ class Subject:
         backbone = backbone_for(model.model)
         self.model, self.channels, self.batch_size = fork(model), backbone.channels, batch_size or backbone.batch_size
         self.names, self.classifies = ClassNames(backbone.labels), model.task == CLASSIFICATION
+        self.needs = needs_of(model.image_processor, self.channels)
         self.reduces_labels = bool(getattr(model.image_processor, "do_reduce_labels", False))
 
     def fresh(self) -> SwiTTAWrapper:
@@ -45,7 +47,7 @@ class Subject:
         model.reset(stream=DEFAULT_STREAM)
         return model
 
-    def batches(self, images: Iterable[Image.Image]) -> Iterator[Tensor]:
+    def batches(self, images: Iterable[Picture | Image.Image]) -> Iterator[Tensor]:
         pixels = (preprocess(self.model.image_processor, image, self.channels) for image in images)
         return batched(pixels, self.batch_size)
 
@@ -53,6 +55,6 @@ class Subject:
         with self.model.disabled():
             return self.model(pixels).logits
 
-    def answer(self, logits: Tensor, image: Image.Image) -> np.ndarray:
+    def answer(self, logits: Tensor, image: Picture | Image.Image) -> np.ndarray:
         """One image's class, (), or its mask, (height, width)."""
         return (logits.argmax().cpu() if self.classifies else mask_at(logits, (image.height, image.width))).numpy()

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..media.footage import Playhead, is_video_name
-from ..media.images import is_image_name
+from ..media.names import is_image_name, is_video_name
+from ..media.playhead import Playhead
 from .columns import candidates, columns
 from .masks import MaskReader
 from .names import ClassNames
@@ -49,13 +49,13 @@ def read_table(path: Path, truth: ClassNames | MaskReader) -> list[Sample]:
         found = partial(samples_in, file, name, playhead, domain=cells.get("domain"), clip=cells.get("clip") or None)
         if isinstance(truth, ClassNames):
             samples += found(truth.find(cells["label"], where))
-        elif is_video_name(file.name):
+        elif len(pictures := list(found())) > 1:
             raise ValueError(
                 f"{where}: a video cannot share one mask. List its frames as pictures, with a clip column."
             )
         else:
             mask = _file(path.parent, cells["mask"], where)
-            samples += [replace(sample, mask=partial(truth, mask, str(mask))) for sample in found()]
+            samples += [replace(sample, mask=partial(truth, mask, str(mask))) for sample in pictures]
         check_count(len(samples), path)
     if not samples:
         raise ValueError(f"{path} lists no files below its header.")

@@ -1,130 +1,192 @@
-"""The frames of a folder or a video, one at a time."""
+"""The frames of anything, one at a time."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, BinaryIO
 
-import av
+import numpy as np
 from PIL import Image
+from torch import Tensor
 
-from .images import MAX_PIXELS, is_image_name, list_images, load_image
-
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
+from .files import list_media, reader_for
+from .picture import RGB, Needs, Picture
+from .reader import Content, Reader, Shot, Skip, Unreadable, reading, warn
+from .stills import from_caller
+from .video import upright as upright
 
 
 @dataclass(frozen=True)
 class Frame:
     source: str  # the file, relative to the input
     number: int  # its place in the input, from 0
-    seconds: float | None  # into a video
-    image: Image.Image
+    seconds: float | None  # into a video or an animation
+    picture: Picture
     stem: str  # names its mask and overlay
+
+    @property
+    def image(self) -> Image.Image:
+        return self.picture.image
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width), before any shrinking."""
+        return self.picture.height, self.picture.width
 
     @property
     def title(self) -> str:
         return self.source if self.seconds is None else f"frame {self.number}, {self.seconds:.1f} s"
 
 
-class Pictures:
-    def __init__(self, root: Path, paths: list[Path]) -> None:
-        self.root, self.paths = root, paths
-        self.total: int | None = len(paths)
-
-    def frames(self, skip: Callable[[str], None]) -> Iterator[Frame]:
-        for number, path in enumerate(self.paths):
-            try:
-                image = load_image(path)
-            except ValueError as error:
-                skip(str(error))
-                continue
-            name = path.relative_to(self.root).as_posix()
-            # Other suffixes stay in the stem, so that a.jpg and a.png get a mask each.
-            yield Frame(name, number, None, image, name.removesuffix(".png"))
+ImageLike = Image.Image | np.ndarray | bytes | bytearray | memoryview | BinaryIO | str | os.PathLike[str] | Frame
+_SINGLE = (Image.Image, np.ndarray, bytes, bytearray, memoryview, str, os.PathLike, Frame, Picture)
 
 
-class Video:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+def read_frames(source: ImageLike | Iterable[ImageLike], needs: Needs = RGB, skip: Skip | None = None) -> Iterator[Frame]:
+    """The frames of an image, an array, a file, its bytes or a folder, or of any iterable of those, even an endless one.
+
+    Nothing is read before its turn, and nothing is kept. A frame that is lost leaves a gap in `Frame.number`.
+
+    Args:
+        source: A 4-D array is a stack of images. A `Frame` keeps its name and its number.
+        needs: What each frame is fitted to.
+        skip: Told of whatever cannot be read. With none, an image or a file that gives no frame at all raises
+            `ValueError`, and other damage draws a warning. What is no image by its type always raises `TypeError`.
+    """
+    several = isinstance(source, Iterable) and not isinstance(source, (Tensor, Mapping)) and not is_single(source)
+    yield from _numbered(_parts(source if isinstance(source, Iterable) and several else [source]), needs, skip)
+
+
+def is_single(source: object) -> bool:
+    return isinstance(source, _SINGLE) or hasattr(source, "readinto")
+
+
+@dataclass(frozen=True)
+class _File:
+    content: Content
+    name: str  # for `Frame.source`
+    among_others: bool = False
+
+
+def _parts(items: Iterable[Any]) -> Iterator[Any]:
+    """Files and single images."""
+    for item in items:
+        if isinstance(item, (str, os.PathLike)):
+            path = Path(item).expanduser()
+            yield from _files(path, list_media(path)) if path.is_dir() else [_File(path, os.fspath(item))]
+        elif isinstance(item, np.ndarray) and item.ndim == 4:
+            yield from item
+        elif isinstance(item, (bytes, bytearray, memoryview)):
+            yield _File(bytes(item), "")
+        elif hasattr(item, "readinto"):
+            yield _File(item.read(), "")
+        else:
+            yield item
+
+
+def _files(root: Path, paths: Iterable[Path]) -> Iterator[_File]:
+    return (_File(path, path.relative_to(root).as_posix(), among_others=True) for path in paths)
+
+
+def _numbered(parts: Iterable[Any], needs: Needs, skip: Skip | None) -> Iterator[Frame]:
+    first = 0
+    for part in parts:
+        places = 1
         try:
-            with self._open() as container:
-                stream = container.streams.video[0]
-                self.total: int | None = stream.frames or None
-                width, height = stream.width, stream.height
-        except (av.FFmpegError, IndexError) as error:
-            raise ValueError(f"{path} is neither a folder, an image nor a video that can be read ({error}).") from error
-        if width * height > MAX_PIXELS:
-            raise ValueError(f"{path} is {width} x {height}, and at most {MAX_PIXELS:,} pixels are accepted.")
-
-    def _open(self) -> av.container.InputContainer:
-        # A playlist could otherwise make FFmpeg fetch addresses.
-        return av.open(
-            f"file:{self.path.resolve()}", "r", options={"protocol_whitelist": "file"}, metadata_errors="replace"
-        )
-
-    def frames(self, skip: Callable[[str], None]) -> Iterator[Frame]:
-        for number, frame in enumerate(self.decoded(skip)):
-            yield Frame(self.path.name, number, frame.time, upright(frame), f"{number:06d}")
-
-    def decoded(self, skip: Callable[[str], None]) -> Iterator[av.VideoFrame]:
-        number = 0
-        with self._open() as container:
-            try:
-                for frame in container.decode(video=0):
-                    yield frame
-                    number += 1
-            except av.FFmpegError as error:
-                skip(f"Cannot read {self.path} from frame {number} on: {error}")
+            if isinstance(part, _File):
+                for frame in _file_frames(part, needs, skip):
+                    places = frame.number + 1
+                    yield replace(frame, number=first + frame.number)
+            elif isinstance(part, Frame):
+                with reading(part.title):
+                    picture = part.picture.fitted(needs)
+                yield replace(part, picture=picture)
+            else:
+                yield Frame(getattr(part, "filename", ""), first, None, picture_of(part, needs), f"{first:06d}")
+        except Unreadable as error:
+            if skip is None:
+                raise
+            skip(str(error))
+        first += places
 
 
-def upright(frame: av.VideoFrame) -> Image.Image:
-    return frame.to_image().rotate(frame.rotation, expand=True)
+def _file_frames(file: _File, needs: Needs, skip: Skip | None) -> Iterator[Frame]:
+    reader = reader_for(file.content)
+    for shot, picture in pictures_in(reader, needs, skip):
+        yield Frame(file.name, shot.number, shot.seconds, picture, _stem(file, reader, shot))
 
 
-class Playhead:
-    """Videos' frames by number, with one video open at a time. To go back is to decode from the start again."""
-
-    def __init__(self) -> None:
-        self.video: Video | None = None
-        self.frames: Iterator[av.VideoFrame] = iter(())
-        self.position = 0
-
-    def images(self, path: Path) -> list[Callable[[], Image.Image]]:
-        """What reads each frame of a video. A damaged video is refused here."""
-        video = Video(path)
-        if not (count := sum(1 for _ in video.decoded(_refuse))):
-            raise ValueError(f"{path} holds no frames.")
-        return [partial(self._image, video, number) for number in range(count)]
-
-    def _image(self, video: Video, number: int) -> Image.Image:
-        if video is not self.video or number < self.position:
-            self.video, self.frames, self.position = video, video.decoded(_refuse), 0
-        frame = next(itertools.islice(self.frames, number - self.position, None), None)
-        if frame is None:
-            raise ValueError(f"{video.path} has changed while it was read: it has no frame {number} any more.")
-        self.position = number + 1
-        return upright(frame)
+def _stem(file: _File, reader: Reader, shot: Shot) -> str:
+    if reader.total != 1 or not isinstance(file.content, Path):
+        return f"{file.name}/{shot.number:06d}" if file.among_others else f"{shot.number:06d}"
+    # Other suffixes stay in the stem, so that a.jpg and a.png get a mask each.
+    return file.name if file.content.with_suffix("").is_file() else file.name.removesuffix(".png")
 
 
-def _refuse(message: str) -> None:
-    raise ValueError(message)
+def pictures_in(
+    reader: Reader, needs: Needs, skip: Skip | None = None, wanted: Callable[[int], bool] = lambda _: True
+) -> Iterator[tuple[Shot, Picture]]:
+    """A file's `wanted` frames. With no `skip`, word of damage is held back until a frame proves the file readable."""
+    held: list[str] = []
+    tell, given, told = skip or held.append, False, False
+
+    def note(message: str) -> None:
+        nonlocal told
+        told = True
+        tell(message)
+
+    for shot in reader.shots(note):
+        if not wanted(shot.number):
+            continue
+        try:
+            with reading(reader.title(shot.number)):
+                picture = shot.read(needs.side).fitted(needs)
+        except Unreadable as error:
+            note(str(error))
+            continue
+        if not given:
+            given, tell = True, skip or warn
+            for message in held:
+                tell(message)
+        yield shot, picture
+    if not given and (held or not told):
+        raise Unreadable(held[0] if held else f"Cannot read {reader.name}: it holds no frames")
 
 
-def is_video_name(name: str) -> bool:
-    return not name.startswith(".") and Path(name).suffix.lower() in VIDEO_SUFFIXES
+def picture_of(image: object, needs: Needs = RGB) -> Picture:
+    """One image that is in memory. It is copied, so the caller may fill its buffer again."""
+    if isinstance(image, Image.Image):
+        with reading(getattr(image, "filename", "") or "the image"):
+            return from_caller(image, needs.side).fitted(needs)
+    if isinstance(image, np.ndarray):
+        with reading(f"the array of shape {image.shape}"):
+            return Picture.of(np.array(image, order="C")).fitted(needs)
+    if isinstance(image, Picture):
+        with reading("the image"):
+            return image.fitted(needs)
+    advice = " Call the model itself on pixel_values." if isinstance(image, Tensor) else ""
+    raise TypeError(f"Expected an array, encoded bytes, a PIL image or a path, got {type(image).__name__}.{advice}")
 
 
-Footage = Pictures | Video
+@dataclass(frozen=True)
+class Footage:
+    """A folder or a file that is known to be there."""
+
+    files: list[_File]
+    total: int | None  # a file's frames, if it says; or a folder's files
+
+    def frames(self, skip: Skip, needs: Needs = RGB) -> Iterator[Frame]:
+        return _numbered(self.files, needs, skip)
 
 
 def open_footage(path: Path, exclude: list[Path]) -> Footage:
     if path.is_dir():
         unwanted = [folder.resolve() for folder in exclude]
-        paths = [p for p in list_images(path) if not any(map(p.resolve().is_relative_to, unwanted))]
-        return Pictures(path, paths)
+        paths = [p for p in list_media(path) if not any(map(p.resolve().is_relative_to, unwanted))]
+        return Footage(list(_files(path, paths)), len(paths))
     if not path.is_file():
         raise FileNotFoundError(f"There is no folder or file {path}.")
-    return Pictures(path.parent, [path]) if is_image_name(path.name) and path.suffix.lower() != ".gif" else Video(path)
+    return Footage([_File(path, path.name)], reader_for(path).total)

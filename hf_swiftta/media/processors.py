@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,20 +13,85 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .footage import picture_of
+from .picture import Needs, Picture, changed
+from .scale import BYTE
 
-def preprocess(processor: Any, image: Image.Image, channels: int = 3) -> Tensor:
-    """An RGB image as the processor's pixels, (channels, height, width)."""
+SQUASHED_FROM = 384  # from this side on, ConvNeXt's processor squashes an image and does not crop it
+
+
+def needs_of(processor: Any, channels: int) -> Needs:
+    """What to read images as, for this processor and a model with so many channels."""
+    size = getattr(processor, "size", None) if getattr(processor, "do_resize", False) else None
+    sides = [size.get(name) for name in ("height", "width", "shortest_edge")] if size else []
+    side = max(filter(None, sides), default=0) / (getattr(processor, "crop_pct", None) or 1)
+    return Needs(channels, math.ceil(side) or None, _white(processor))
+
+
+def _white(processor: Any) -> float:
+    """The value that its settings take for white. They bring that to 1, unless the mean is in coarser units."""
+    if not hasattr(processor, "do_rescale"):
+        return BYTE
+    white = 1.0
+    if getattr(processor, "do_normalize", False):
+        mean, deviation = (float(np.abs(term).max()) for term in (processor.image_mean, processor.image_std))
+        if max(mean, deviation) > 1:
+            white = BYTE if max(mean, deviation) <= BYTE else mean + 4 * deviation
+    white /= processor.rescale_factor if processor.do_rescale and processor.rescale_factor else 1
+    return BYTE if BYTE / 4 < white <= 2 * BYTE else white  # such as 1 / 127.5, with a mean of 1
+
+
+def preprocess(processor: Any, image: Picture | Image.Image, channels: int = 3) -> Tensor:
+    """An image as the processor's pixels, (channels, height, width)."""
+    return _processed(processor, picture_of(image, needs_of(processor, channels)).values)
+
+
+def _processed(processor: Any, values: np.ndarray) -> Tensor:
+    bands, changes = values.shape[2], {}
+    if getattr(processor, "do_convert_rgb", False) and (bands != 3 or values.dtype != np.uint8):
+        changes["do_convert_rgb"] = False
+    if bands > 4 or values.dtype != np.uint8:  # more than the processor's own resizing can carry
+        values, changes["do_resize"] = _resized_finely(processor, values).astype(np.float32), False
     # The layout is stated, since the processor would take an image 1 or 3 pixels high for channels-first.
-    values = np.atleast_3d(np.array(image.convert("L") if channels == 1 else image))
-    return processor(values, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
+    return processor(values, input_data_format="channels_last", return_tensors="pt", **changes)["pixel_values"][0]
+
+
+def _resized_finely(processor: Any, values: np.ndarray) -> np.ndarray:
+    """The processor's resizing step, for any depth and any number of bands."""
+    from transformers.image_transforms import center_crop, get_resize_output_image_size
+
+    if not processor.do_resize:
+        return values
+    size, edge, crop = processor.size, processor.size.get("shortest_edge"), getattr(processor, "crop_pct", None)
+    layout: Any = "channels_last"
+    if edge and not (crop and edge >= SQUASHED_FROM):
+        height, width = get_resize_output_image_size(values, int(edge / (crop or 1)), False, size.get("longest_edge"), layout)
+    elif not (height := size.get("height") or edge) or not (width := size.get("width") or edge):
+        raise ValueError(f"Deep or many-band images need a processor with a size or a shortest_edge, got {size}.")
+    values = changed(values, lambda image: image.resize((width, height), processor.resample))
+    return center_crop(values, (edge, edge), layout, layout) if crop and edge else values
 
 
 def black_and_white(processor: Any, channels: int) -> Tensor | None:
     """What a processor makes of them: (2, channels)."""
     if processor is None:
         return None
-    made = [preprocess(processor, Image.new("RGB", (64, 64), colour), channels) for colour in ("black", "white")]
+    white = _white(processor)
+    made = [
+        _processed(processor, np.full((64, 64, channels), value, np.uint8 if white == BYTE else np.float32))
+        for value in (0, white)
+    ]
     return torch.stack([pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2] for pixels in made]).float()
+
+
+def ends_of(processor: Any, channels: int) -> Tensor | None:
+    """The same from its settings alone, which is quick enough for every call. None if they do not tell."""
+    if not hasattr(processor, "do_rescale") or getattr(processor, "rescale_offset", False):
+        return None
+    ends = np.array([[0.0], [_white(processor) * (processor.rescale_factor if processor.do_rescale else 1)]])
+    if getattr(processor, "do_normalize", False):
+        ends = (ends - np.asarray(processor.image_mean)) / np.asarray(processor.image_std)
+    return torch.tensor(ends, dtype=torch.float32).expand(2, channels) if ends.shape[1] in (1, channels) else None
 
 
 def settings_of(processor: Any) -> dict[str, Any] | None:

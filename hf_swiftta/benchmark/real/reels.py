@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ...media.footage import Playhead
 from ...media.images import list_images, load_image
+from ...media.picture import RGB
+from ...media.playhead import Playhead
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class Reel:
     @classmethod
     def of_footage(cls, path: Path) -> Reel:
         """A video, or a folder of its frames."""
-        return cls.of_pictures(list_images(path)) if path.is_dir() else cls(Playhead().images(path), _about([path]))
+        if path.is_dir():
+            return cls.of_pictures(list_images(path))
+        loads = Playhead().frames(path).values()
+        return cls([partial(lambda load: load(RGB).image, load) for load in loads], _about([path]))
 
     @classmethod
     def joined(cls, reels: Sequence[Reel]) -> Reel:

@@ -12,8 +12,9 @@ import pydantic
 from PIL import Image, ImageOps
 
 from ...evaluation.folders import partners
-from ...media.footage import is_video_name
-from ...media.images import list_images, natural_order
+from ...media.files import is_video
+from ...media.images import list_images
+from ...media.names import natural_order
 from .reels import Reel
 
 PHOTO = "photo"  # the style that the head is fitted on
@@ -123,4 +124,4 @@ def cameras(root: Path, every: int | None, seed: int) -> Iterator[Stream]:
 
 def _footage(root: Path) -> dict[str, Path]:
     folders = {path.name: path for path in _folders(root)}
-    return folders | {path.stem: path for path in sorted(root.iterdir()) if is_video_name(path.name)}
+    return folders | {path.stem: path for path in sorted(root.iterdir()) if path.name[0] != "." and is_video(path)}

@@ -1,0 +1,99 @@
+"""Which files a folder holds, and which reader a file's content calls for."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from PIL import UnidentifiedImageError
+
+from .names import is_image_name, is_label_name, is_video_name, natural_order
+from .reader import Content, NotMedia, Reader, Unreadable, name_of, opened, reading, warn
+from .stills import Stills, begins_a_video, has_deep_colour, open_image
+from .tiff import SIGNATURES, Tiff
+from .video import Video
+
+
+def reader_for(content: Content) -> Reader:
+    """Raises `Unreadable`."""
+    with reading(name_of(content)), opened(content) as file:
+        if not (signature := file.read(4)):
+            raise NotMedia(f"Cannot read {name_of(content)}: it is empty")
+        if signature in SIGNATURES:
+            return Tiff(content)
+        try:
+            image = open_image(file)
+        except UnidentifiedImageError:
+            return Video(content)
+        if begins_a_video(image, file) or (image.format == "PPM" and has_deep_colour(image)):
+            return Video(content)
+        return Stills(content, image)
+
+
+def is_media(path: Path) -> bool:
+    """A file that is named like an image or a video counts even if it is none, so that its damage is told."""
+    return is_image_name(path.name) or is_video_name(path.name) or _sniffed(path) is not None
+
+
+def is_image(path: Path) -> bool:
+    return is_image_name(path.name) or (not is_video_name(path.name) and isinstance(_sniffed(path), (Stills, Tiff)))
+
+
+def is_video(path: Path) -> bool:
+    return is_video_name(path.name) or (not is_image_name(path.name) and isinstance(_sniffed(path), Video))
+
+
+def _sniffed(path: Path) -> Reader | None:
+    try:
+        return reader_for(path) if path.is_file() else None
+    except NotMedia:
+        return None
+    except Unreadable as error:
+        warn(f"{error}. It is passed over.")
+        return None
+
+
+def list_files(folder: str | os.PathLike[str], wanted: Callable[[Path], bool], aliases: bool = False) -> list[Path]:
+    """The `wanted` files below a folder, in natural order, less hidden ones.
+
+    Links are followed. One to a folder or a file that is listed anyway is left out, unless `aliases` are asked for.
+    """
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder.")
+    found = list(_walk(root, aliases))
+    own = {real for _, real, linked in found if not linked}
+    names = [name for name, real, linked in found if aliases or not (linked and real in own)]
+    return list(filter(wanted, (root / name for name in sorted(names, key=natural_order))))
+
+
+def _walk(root: Path, aliases: bool) -> Iterator[tuple[str, str, bool]]:
+    """Each file's name below `root`, its real path, and whether it is a link. Linked folders come last."""
+    top, seen = root.resolve(), set[str]()
+    folders = deque([("", str(top), frozenset(map(str, top.parents)))])
+    while folders:
+        prefix, real, above = folders.popleft()
+        if real in above or (real in seen and not aliases):
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(os.scandir(real), key=lambda entry: entry.name)
+        except OSError as error:
+            warn(f"Cannot read the folder {root / prefix}: {error.strerror}. It is passed over.")
+            continue
+        for entry in (entry for entry in entries if not entry.name.startswith(".")):
+            linked = entry.is_symlink()
+            target = os.path.realpath(entry) if linked else entry.path
+            if os.path.isdir(target):
+                (folders.append if linked else folders.appendleft)((f"{prefix}{entry.name}/", target, above | {real}))
+            elif os.path.isfile(target) or not os.path.exists(target):  # a pipe would never end
+                yield prefix + entry.name, target, linked
+
+
+def list_media(folder: str | os.PathLike[str], aliases: bool = False) -> list[Path]:
+    """The images and videos below a folder, less Cityscapes' or ACDC's labels."""
+    if not (paths := list_files(folder, lambda path: not is_label_name(path.name) and is_media(path), aliases)):
+        raise ValueError(f"{folder} holds no images and no videos.")
+    return paths
