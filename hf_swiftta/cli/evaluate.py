@@ -14,15 +14,15 @@ from ..evaluation.results import ARMS
 from ..evaluation.run import evaluate
 from ..hub.card import table
 from ..wrapper import SwiTTAWrapper
-from .run import printable
+from .arguments import check_writable
+from .terminal import printable
 
 TOO_LITTLE_GAIN = 4  # the exit status
 
 
 def prepare(args: argparse.Namespace) -> Any:
     """Check the output and find the data, before the model is loaded."""
-    if blocking := next((path for path in (args.output, *args.output.parents) if path.is_file()), None):
-        raise ValueError(f"{blocking} is a file, so {args.output} cannot be the folder for the results.")
+    check_writable(args.output)
     earlier = [name for name in (report.RESULTS, report.PAGE) if (args.output / name).exists()]
     if earlier and not args.overwrite:
         raise ValueError(f"{args.output} already holds {earlier[0]}. Choose another --output, or pass --overwrite.")

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from .. import __version__
 from ..evaluation.orders import ORDERS
 from ..hub import card, folder, loading, manifest, remote
 from ..hub.format import Package
-from ..media.processors import resized
+from ..media.sources import is_url, shown
+from ..router import SOURCE
 from ..wrapper import SwiTTAWrapper
-from . import evaluate, run
-from .arguments import device, field_value, points, positive, seed
+from . import evaluate, models, run
+from .arguments import check_writable, field_value, points, positive, seed
+from .terminal import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(re.sub(r"\w+://\S+", lambda url: shown(url[0]), message))
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="swiftta", description="Test-time adaptation for Hugging Face vision models.")
+    top = _Parser(prog="swiftta", description="Test-time adaptation for Hugging Face vision models.")
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
@@ -49,19 +58,31 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--reset", action="store_true", help="agree to lose the experts of MODEL_OR_BANK or --output")
     sub.set_defaults(act=_calibrate)
 
-    sub = command("run", "adapt to a folder or a video; write predictions, the bank and a report", model)
+    sub = command("run", "adapt to folders, videos or cameras; write predictions, the bank and a report", model)
     add = sub.add_argument
-    add("input", type=Path, metavar="INPUT", help="a folder of images, a video or one image")
+    about = "a folder of images, a video, one image, a stream's URL, a camera's index or /dev/videoN; a stream each"
+    add("inputs", nargs="+", metavar="INPUT", help=about)
     add("-o", "--output", type=Path, default=Path("swiftta-run"), help="a folder (default: %(default)s)")
-    add("--overwrite", action="store_true", help="replace an earlier run in --output")
+    earlier = sub.add_mutually_exclusive_group().add_argument
+    earlier("--resume", action="store_true", help="go on with the run in --output, or start it if there is none")
+    earlier("--overwrite", action="store_true", help="replace an earlier run in --output")
     add("--calibrate", metavar="CLEAN", help="calibrate on this folder first")
     add("--mode", choices=("adapt", "frozen", "disabled"), default="adapt")
     add("--format", choices=("csv", "jsonl"), default="csv", help="of the predictions (default: csv)")
-    add("--stream", help="the name of the CFA context")
+    add("--stream", action="append", default=[], help="the name of the CFA context; once for each input")
     add("--top-k", type=positive, default=5, help="classes listed in JSON Lines (default: 5)")
     add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
     add("--save-every", type=positive, default=1000, metavar="FRAMES", help="between saves (default: 1000)")
-    sub.set_defaults(act=_run)
+    sub.set_defaults(act=run.run)
+
+    sub = command("merge", "pool the experts of banks that share a base model and a calibration")
+    add = sub.add_argument
+    add("bank", metavar="BANK", help="a Hub id or a folder; its settings and its experts' ids are kept")
+    add("others", nargs="+", metavar="OTHER", help="a Hub id or a folder")
+    add("-o", "--output", type=Path, required=True, help="the merged bank's folder, which may be one of the banks")
+    add("--overwrite", action="store_true", help="replace another bank in --output")
+    add("--base-model", help="take the base model from this Hub id or folder")
+    sub.set_defaults(act=_merge)
 
     sub = command("evaluate", "measure what adaptation gains on your own data; write results and a report", model)
     add = sub.add_argument
@@ -104,20 +125,9 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _load(args: argparse.Namespace) -> SwiTTAWrapper:
-    place = device(args.device)
-    where = {"revision": args.revision, "subfolder": args.subfolder, "base_model": args.base_model}
-    model = SwiTTAWrapper.from_pretrained(args.model, dtype=args.dtype, **where, **dict(args.set)).to(place)
-    if model.image_processor is None:
-        raise ValueError(f"{args.model} has no image processor. Add the model's preprocessor_config.json to it.")
-    if args.size:
-        model.image_processor = resized(model.image_processor, *args.size)
-    return model
-
-
 def _calibrate(args: argparse.Namespace) -> int:
     there = args.output / manifest.NAME
-    model = _load(args)
+    model = models.load(args)
     if not args.reset and (model.experts or (there.exists() and manifest.read(there).experts)):
         raise ValueError(f"{args.model if model.experts else args.output} has experts. Pass --reset to lose them.")
     model.calibrate(args.clean, reset=True, max_images=args.max_images, credit=args.credit)
@@ -126,27 +136,24 @@ def _calibrate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _ready(args: argparse.Namespace) -> SwiTTAWrapper:
-    """The model, calibrated and in its mode."""
-    model = _load(args)
-    if args.calibrate and model.experts:
-        raise ValueError(f"{args.model} is calibrated and has experts. Leave out --calibrate.")
-    if args.calibrate:
-        model.calibrate(args.calibrate)
-    if not model.is_calibrated and args.mode != "disabled":
-        raise ValueError(f"{args.model} has no calibration. Add --calibrate FOLDER_OF_CLEAN_IMAGES.")
-    model.mode = args.mode
-    return model
-
-
-def _run(args: argparse.Namespace) -> int:
-    footage = run.prepare(args)
-    return run.run(_ready(args), footage, args)
+def _merge(args: argparse.Namespace) -> int:
+    check_writable(args.output)
+    among = any(Path(bank).resolve() == args.output.resolve() for bank in (args.bank, *args.others))
+    if (args.output / manifest.NAME).exists() and not (among or args.overwrite):
+        raise ValueError(f"{args.output} already holds a bank. List it among the banks, or pass --overwrite.")
+    model = SwiTTAWrapper.from_pretrained(args.bank, base_model=args.base_model)
+    lines = []
+    for other in args.others:
+        moves = ", ".join(f"{old} is now {new}" for old, new in model.merge(other).items() if old != SOURCE)
+        lines.append(f"Experts of {other}: {moves or 'none'}.")
+    model.save_pretrained(args.output)
+    print(*map(printable, [*lines, f"Experts: {len(model.experts)}. Saved the merged bank in {args.output}"]), sep="\n")
+    return 0
 
 
 def _evaluate(args: argparse.Namespace) -> int:
     data = evaluate.prepare(args)
-    return evaluate.run(_ready(args), data, args)
+    return evaluate.run(models.ready(args), data, args)
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -167,8 +174,8 @@ def _inspect(args: argparse.Namespace) -> int:
         f"Experts:      {len(listed.experts)} of at most {settings.max_experts}",
     ]
     if listed.experts:
-        lines += ["", *card.table(*card.expert_table(listed), escape=run.printable).split("\n")]
-    print(*map(run.printable, lines), sep="\n")
+        lines += ["", *card.table(*card.expert_table(listed), escape=printable).split("\n")]
+    print(*map(printable, lines), sep="\n")
     return 0
 
 
@@ -206,7 +213,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return int(args.act(args))
         except (ValueError, TypeError, OSError) as error:
-            print(f"swiftta: {error}", file=sys.stderr)
+            message = str(error)
+            for url in filter(is_url, vars(args).values()):  # one that was given in place of a model or a folder
+                message = message.replace(url, shown(url))
+            print(f"swiftta: {message}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             return 130

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,41 +28,85 @@ def inert(cell: Any) -> Any:
     return f"'{cell}" if risky else cell
 
 
-class Predictions:
-    def __init__(self, folder: Path, kind: str, labels: Sequence[str]) -> None:
-        self.folder, self.kind, self.labels = folder, kind, labels
-        self.path = folder / f"predictions.{kind}"
-        self.file = self.path.open("w", newline="", encoding="utf-8", errors="backslashreplace")
+def describe(
+    frame: Frame, result: Classification | Segmentation, stream: str | None, labels: Sequence[str], output: Path
+) -> tuple[dict[str, Any], Image.Image]:
+    """A frame's row, and the picture that shows its result. A segmenter's pictures are saved in `output`."""
+    row: dict[str, Any] = {"stream": stream} if stream else {}
+    row |= {"file": frame.source, "frame": frame.number, "seconds": frame.seconds}
+    route = {"expert_id": result.expert_id, "novel": result.novel}
+    if isinstance(result, Classification):
+        row |= {"label": result.label, "label_id": result.label_id, "score": round(result.score, 6)} | route
+        return row | {"top_k": [vars(entry) | {"score": round(entry.score, 6)} for entry in result.top_k]}, frame.image
+    picture = overlay(frame.image, result.mask, labels)
+    mask = Image.fromarray(result.mask if result.mask.dtype == np.uint8 else result.mask.astype(np.uint16))
+    stem = f"{stream}/{frame.stem}" if stream else frame.stem
+    row |= {"mask": f"masks/{stem}.png", "overlay": f"overlays/{stem}.jpg"}
+    for image, name in ((mask, row["mask"]), (picture, row["overlay"])):
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
+        image.save(output / name)
+    return row | route, picture
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file of rows, in CSV or JSON Lines as its suffix says."""
+
+    path: Path
+
+    @property
+    def is_csv(self) -> bool:
+        return self.path.suffix == ".csv"
+
+    def encode(self, row: dict[str, Any], first: bool) -> bytes:
+        if not self.is_csv:
+            return json.dumps(row).encode() + b"\n"
+        cells, text = {name: inert(cell) for name, cell in row.items() if name != "top_k"}, io.StringIO()
+        text.write(",".join(cells) + "\r\n" if first else "")
         # All text is quoted, so that a spreadsheet set to split at semicolons cannot cut a formula out of a name.
-        self.csv = csv.writer(self.file, quoting=csv.QUOTE_NONNUMERIC)
-        self.rows = 0
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(cells.values())
+        return text.getvalue().encode("utf-8", "backslashreplace")
 
-    def add(self, frame: Frame, result: Classification | Segmentation) -> Image.Image:
-        """Write one frame's results, and return the picture that shows them."""
-        row: dict[str, Any] = {"file": frame.source, "frame": frame.number, "seconds": frame.seconds}
-        picture = frame.image
-        if isinstance(result, Classification):
-            row |= {"label": result.label, "label_id": result.label_id, "score": round(result.score, 6)}
-        else:
-            picture = overlay(frame.image, result.mask, self.labels)
-            mask = Image.fromarray(result.mask if result.mask.dtype == np.uint8 else result.mask.astype(np.uint16))
-            row |= {"mask": f"masks/{frame.stem}.png", "overlay": f"overlays/{frame.stem}.jpg"}
-            for image, name in ((mask, row["mask"]), (picture, row["overlay"])):
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                image.save(self.folder / name)
-        row |= {"expert_id": result.expert_id, "novel": result.novel}
+    def header(self) -> bytes:
+        with self.path.open("rb") as file:
+            return file.readline() if self.is_csv else b""
 
-        if self.kind == "jsonl":
-            if isinstance(result, Classification):
-                row["top_k"] = [vars(entry) | {"score": round(entry.score, 6)} for entry in result.top_k]
-            self.file.write(json.dumps(row) + "\n")
-        else:
-            if self.rows == 0:
-                self.file.write(",".join(row) + "\r\n")
-            self.csv.writerow(map(inert, row.values()))
-        self.rows += 1
+    def rows(self, start: int = 0) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        """Each whole row from a byte on, as written and as read. It ends at one that was cut short."""
+        header, record = self.header(), b""
+        with self.path.open("rb") as file:
+            file.seek(start or len(header))
+            for line in file:
+                record += line
+                if self.is_csv and record.count(b'"') % 2:  # a line break in a name
+                    continue
+                try:
+                    cells = csv.DictReader([header.decode(), record.decode()]) if self.is_csv else None
+                    row = next(cells) if cells else json.loads(record)
+                except (ValueError, csv.Error):
+                    return
+                if not record.endswith(b"\n"):
+                    return
+                yield record, row
+                record = b""
+
+    def renumbered(self, record: bytes, new_id: Callable[[int], int]) -> bytes:
+        """A written row, with another id for its expert."""
+        where = rb"(?<=,)\d+(?=,\w+\r\n\Z)" if self.is_csv else rb'(?<=, "expert_id": )\d+'
+        return re.sub(where, lambda found: b"%d" % new_id(int(found[0])), record)
+
+
+class Predictions:
+    """Adds rows to a table, after its first `size` bytes."""
+
+    def __init__(self, table: Table, size: int) -> None:
+        self.table, self.size = table, size
+        self.file = table.path.open("ab")
+        self.file.truncate(size)
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.size += self.file.write(self.table.encode(row, first=not self.size))
         self.file.flush()
-        return picture
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())

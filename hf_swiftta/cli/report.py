@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from pydantic import BaseModel
 
 from ..evaluation.alarms import alarms
 from ..evaluation.pages import render
@@ -27,32 +29,59 @@ FEW_STEPS = 3
 NOVEL = -1  # the row of frames that the base model served because nothing fitted them
 
 
-@dataclass
-class Row:
+class Row(BaseModel):
     """What one route has served."""
 
     frames: int = 0
-    samples: list[dict[str, Any]] = field(default_factory=list)
-    labels: Counter[str] = field(default_factory=Counter)
+    samples: list[dict[str, Any]] = []
+    labels: Counter[str] = Counter()
     scores: float = 0.0
 
+    def absorb(self, other: Row) -> None:
+        self.frames, self.scores = self.frames + other.frames, self.scores + other.scores
+        self.labels = self.labels + other.labels
+        self.samples = [*self.samples, *other.samples][:SAMPLES]
 
-class Report:
-    def __init__(self, model: SwiTTAWrapper, model_name: str, input_name: str) -> None:
-        self.model, self.names = model, {"model_name": model_name, "input_name": input_name}
-        self.rows: dict[int, Row] = {}
-        self.frames, self.span = 0, 1
-        self.spans: list[Counter[int]] = []
-        self.skipped = 0
-        self.skips: list[str] = []
-        self.random = random.Random(0)
+
+class Tally(BaseModel):
+    """All that the report says of a run's frames."""
+
+    rows: dict[int, Row] = {}
+    frames: int = 0
+    span: int = 1
+    spans: list[Counter[int]] = []
+    skipped: int = 0
+    skips: list[str] = []
+    unlearnt: int = 0  # live frames that have rows, but whose routes and learning a kill lost
 
     def skip(self, message: str) -> None:
         self.skipped += 1
         self.skips = [*self.skips, message][:MOST_SKIPS]
 
-    def add(self, frame: Frame, result: Classification | Segmentation, picture: Image.Image) -> None:
+    def add(
+        self, frame: Frame, result: Classification | Segmentation, picture: Image.Image, stream: str | None
+    ) -> None:
         route = NOVEL if result.novel and result.expert_id == SOURCE else result.expert_id
+        self._mark(route)
+        row = self.rows.setdefault(route, Row())
+        row.frames += 1
+        answer = ""
+        if isinstance(result, Classification):
+            row.labels[result.label] += 1
+            row.scores += result.score
+            answer = f"{result.label.split(',')[0]}, {result.score:.2f}"
+        slot = len(row.samples) if len(row.samples) < SAMPLES else random.Random(self.frames).randrange(row.frames)
+        if slot < SAMPLES:  # a reservoir: every frame has the same chance to be shown
+            pictures = [frame.image] if picture is frame.image else [frame.image, picture]
+            sample = {
+                "number": frame.number,
+                "title": f"{stream}: {frame.title}" if stream else frame.title,
+                "answer": answer,
+                "pictures": [*map(thumbnail, pictures)],
+            }
+            row.samples[slot : slot + 1] = [sample]
+
+    def _mark(self, route: int) -> None:
         if self.frames == self.span * MOST_SPANS:
             self.spans = [first + second for first, second in zip(self.spans[::2], self.spans[1::2], strict=True)]
             self.span *= 2
@@ -61,81 +90,84 @@ class Report:
         self.spans[-1][route] += 1
         self.frames += 1
 
-        row = self.rows.setdefault(route, Row())
-        row.frames += 1
-        answer = ""
-        if isinstance(result, Classification):
-            row.labels[result.label] += 1
-            row.scores += result.score
-            answer = f"{result.label.split(',')[0]}, {result.score:.2f}"
-        slot = len(row.samples) if len(row.samples) < SAMPLES else self.random.randrange(row.frames)
-        if slot < SAMPLES:  # a reservoir: every frame has the same chance to be shown
-            pictures = [frame.image] if picture is frame.image else [frame.image, picture]
-            sample = {
-                "number": frame.number,
-                "title": frame.title,
-                "answer": answer,
-                "pictures": [*map(thumbnail, pictures)],
-            }
-            row.samples[slot : slot + 1] = [sample]
-
-    def note_experts(self) -> None:
+    def note_experts(self, experts: Iterable[ExpertSummary]) -> None:
         """Give the frames of merged experts to their heirs."""
-        for expert in self.model.experts:
-            for merged in self.rows.keys() & set(expert.merged):
-                gone, row = self.rows.pop(merged), self.rows.setdefault(expert.id, Row())
-                row.frames, row.scores, row.labels = (
-                    row.frames + gone.frames,
-                    row.scores + gone.scores,
-                    row.labels + gone.labels,
-                )
-                row.samples = [*row.samples, *gone.samples][:SAMPLES]
+        for expert in experts:
+            for merged in sorted(self.rows.keys() & set(expert.merged)):
+                self.rows.setdefault(expert.id, Row()).absorb(self.rows.pop(merged))
                 for span in self.spans:
                     if merged in span:
                         span[expert.id] += span.pop(merged)
 
-    def html(self, ending: str) -> bytes:
-        experts = {expert.id: expert for expert in self.model.experts}
-        domains = [
-            self._domain(route, experts.get(route)) for route in sorted(self.rows, key=lambda r: (r == NOVEL, r))
-        ]
-        return render(
-            Path(__file__).with_name("report.html.jinja"),
-            **self.names,
-            mode=self.model.mode,
-            ending=ending,
-            alarms=alarms(map(vars, experts.values())),
-            frames=self.frames,
-            spans=len(self.spans),
-            domains=domains,
-            idle=len(experts.keys() - self.rows.keys()),
-            skipped=self.skipped,
-            skips=self.skips,
-        )
+    def extend(self, other: Tally, new_id: Callable[[int], int]) -> None:
+        """Add another process's frames after these."""
+        routes = {route: route if route == NOVEL else new_id(route) for route in other.rows}
+        for route, row in other.rows.items():
+            self.rows.setdefault(routes[route], Row()).absorb(row)
+        for span in other.spans:
+            for route in span.elements():
+                self._mark(routes[route])
+        self.skipped, self.unlearnt = self.skipped + other.skipped, self.unlearnt + other.unlearnt
+        self.skips = [*self.skips, *other.skips][:MOST_SKIPS]
 
-    def _domain(self, route: int, expert: ExpertSummary | None) -> dict[str, Any]:
-        row = self.rows[route]
-        fixed = {SOURCE: ("Unadapted", "#777777"), NOVEL: ("Unrecognised", "#b8860b")}
-        title, colour = fixed.get(route) or (f"Expert {route}", f"#{bytes(distinct_colour(route)).hex()}")
-        closed = 1 - expert.gap / expert.first_gap if expert and expert.first_gap and expert.gap is not None else None
-        return {
-            "key": str(route),
-            "title": title,
-            "colour": colour,
-            "expert": expert,
-            "frames": row.frames,
-            "closed": closed if expert and expert.steps >= FEW_STEPS else None,
-            "verdict": _verdict(route, expert, closed),
-            "score": row.scores / row.frames if row.labels else None,
-            "labels": [(label.split(",")[0], count / row.frames) for label, count in row.labels.most_common(3)],
-            "samples": sorted(row.samples, key=lambda sample: sample["number"]),
-            "marks": [(index, span[route] / span.total()) for index, span in enumerate(self.spans) if span[route]],
-        }
+
+@dataclass(frozen=True)
+class Feed:
+    """What the report says of one input."""
+
+    stream: str | None
+    title: str
+    frames: int
+    dropped: int
+
+
+def html(tally: Tally, feeds: Sequence[Feed], model: SwiTTAWrapper, model_name: str, ending: str) -> bytes:
+    experts = {expert.id: expert for expert in model.experts}
+    routes = sorted(tally.rows, key=lambda route: (route == NOVEL, route))
+    return render(
+        Path(__file__).with_name("report.html.jinja"),
+        model_name=model_name,
+        input_name=feeds[0].title if len(feeds) == 1 else f"{len(feeds)} inputs",
+        feeds=feeds,
+        mode=model.mode,
+        ending=ending,
+        alarms=alarms(map(vars, experts.values())),
+        frames=tally.frames,
+        unlearnt=tally.unlearnt,
+        dropped=sum(feed.dropped for feed in feeds),
+        spans=len(tally.spans),
+        domains=[_domain(tally, route, experts.get(route)) for route in routes],
+        idle=len(experts.keys() - tally.rows.keys()),
+        skipped=tally.skipped,
+        skips=tally.skips,
+    )
+
+
+def _domain(tally: Tally, route: int, expert: ExpertSummary | None) -> dict[str, Any]:
+    row = tally.rows[route]
+    fixed = {SOURCE: ("Unadapted", "#777777"), NOVEL: ("Unrecognised", "#b8860b")}
+    title, colour = fixed.get(route) or (f"Expert {route}", f"#{bytes(distinct_colour(route)).hex()}")
+    closed = 1 - expert.gap / expert.first_gap if expert and expert.first_gap and expert.gap is not None else None
+    return {
+        "key": str(route),
+        "title": title,
+        "colour": colour,
+        "expert": expert,
+        "frames": row.frames,
+        "closed": closed if expert and expert.steps >= FEW_STEPS else None,
+        "verdict": _verdict(route, expert, closed),
+        "score": row.scores / row.frames if row.labels else None,
+        "labels": [(label.split(",")[0], count / row.frames) for label, count in row.labels.most_common(3)],
+        "samples": sorted(row.samples, key=lambda sample: sample["number"]),
+        "marks": [(index, span[route] / span.total()) for index, span in enumerate(tally.spans) if span[route]],
+    }
 
 
 def _verdict(route: int, expert: ExpertSummary | None, closed: float | None) -> str:
     if route == NOVEL:
         return "These fit neither clean images nor any expert, so the base model served them."
+    if expert is None and route != SOURCE:
+        return "It is no longer in the bank."
     if expert is None:
         return "The base model served these: they look clean, or came before their domain had an expert."
     if expert.withdrawn:

@@ -1,112 +1,77 @@
-"""`swiftta run`: the loop, and how it ends."""
+"""`swiftta run`: its stages, and how it ends."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
-import shutil
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from tqdm import tqdm
+import torch
 
-from ..backbones.base import CLASSIFICATION
 from ..evaluation.alarms import alarms
-from ..hub.folder import write_atomically
-from ..media.footage import Footage, open_footage
 from ..wrapper import SwiTTAWrapper
-from .predictions import PICTURE_FOLDERS, Predictions
-from .report import Report
+from . import models, pooling
+from .fleet import Fleet
+from .report import Feed, Tally
+from .share import PAGE, STOPPED, Share
+from .terminal import printable, stop_requests
 
 SKIPPED = 3  # the exit status when some input could not be read
-_OUTPUTS = ("predictions.csv", "predictions.jsonl", "report.html", *PICTURE_FOLDERS)
 
 
-def printable(text: object) -> str:
-    """Text with no control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+def run(args: argparse.Namespace) -> int:
+    with ExitStack() as cleanup:
+        fleet = cleanup.enter_context(closing(Fleet()))
+        if fleet.size > 1 and args.device is None and torch.cuda.is_available():
+            args.device = f"cuda:{fleet.local_rank % torch.cuda.device_count()}"
+        share = Share(args, fleet.rank, fleet.size, cleanup)
+        model = _model(args, share, fleet)
+        stops = cleanup.enter_context(stop_requests())
+        share.open(model, stops)
+        if early := max(fleet.gather(stops[:1])):  # no process writes until all have found their input and output fit
+            return 128 + early[0]
+        share.begin()
+        fleet.gather()
+        share.serve(stops)
+
+        stop = max(fleet.gather(stops[:1]))
+        tally, feeds, ending = share.progress.tally, share.feeds(), STOPPED if stop else ""
+        if fleet.rank:
+            pooling.hand_in(share, fleet)
+        elif fleet.size > 1:
+            tally, feeds = pooling.collect(share, fleet, ending)
+        fleet.gather()  # a launcher ends every process as soon as one exits with a status
+    if fleet.rank:
+        return 0
+    _summarise(model, tally, feeds, f"{ending} See {args.output / PAGE}".lstrip())
+    return 128 + stop[0] if stop else SKIPPED if tally.skipped else 0
 
 
-def prepare(args: argparse.Namespace) -> Footage:
-    """Check the input and the output, before the model is loaded."""
-    if any(args.input.resolve().is_relative_to((args.output / name).resolve()) for name in PICTURE_FOLDERS):
-        raise ValueError(f"{args.input} is where this run would write its own pictures. Choose another --output.")
-    footage = open_footage(args.input, exclude=[args.output / name for name in PICTURE_FOLDERS])
-    earlier = [name for name in (*_OUTPUTS, "bank") if (args.output / name).exists()]
-    if earlier and not args.overwrite:
-        raise ValueError(f"{args.output} already holds {earlier[0]}. Choose another --output, or pass --overwrite.")
-    return footage
+def _model(args: argparse.Namespace, share: Share, fleet: Fleet) -> SwiTTAWrapper:
+    """As the checkpoint has it, or as the flags say. Banks merge only on one calibration, so the first makes it."""
+    resumed = share.progress.saved and args.mode != "disabled"
+    waiting = [rank for rank, waits in enumerate(fleet.gather(args.calibrate and not resumed)) if waits and rank]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if fleet.rank in waiting:
+            fleet.receive_files(scratch, 0)
+            return models.restored(args, scratch)
+        model = models.restored(args, share.checkpoint.bank) if resumed else models.ready(args)
+        if waiting and not fleet.rank:
+            model.save_pretrained(scratch)
+            for rank in waiting:
+                fleet.send_files(scratch, filter(Path.is_file, scratch.iterdir()), rank)
+        return model
 
 
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that the batch in hand is finished and saved. A second one acts at once."""
-    received: list[int] = []
-    outer = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+def _summarise(model: SwiTTAWrapper, tally: Tally, feeds: Sequence[Feed], ending: str) -> None:
+    def also(count: int, what: str) -> str:
+        return f", {count} {what}" if count else ""
 
-    def note(number: int, _: Any) -> None:
-        received.append(number)
-        signal.signal(number, outer[signal.Signals(number)])
-
-    for number in outer:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in outer.items():
-            signal.signal(number, handler)
-
-
-def run(model: SwiTTAWrapper, footage: Footage, args: argparse.Namespace) -> int:
-    batch_size = min(args.batch_size or (16 if model.task == CLASSIFICATION else 1), args.save_every)
-    labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    report = Report(model, args.model, args.input.resolve().name)
-    args.output.mkdir(parents=True, exist_ok=True)
-    if (args.output / "report.html").exists():  # then these are an earlier run's, and not the user's own
-        for path in (args.output / name for name in _OUTPUTS):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-
-    with (
-        _stop_requests() as stops,
-        closing(Predictions(args.output, args.format, labels)) as predictions,
-        tqdm(total=footage.total, unit="frame") as progress,
-    ):
-
-        def skip(message: str) -> None:
-            progress.write(f"swiftta: skipped: {printable(message)}", file=sys.stderr)
-            progress.update()
-            report.skip(message)
-
-        def save(ending: str) -> None:
-            predictions.sync()
-            if model.mode == "adapt":
-                model.save_pretrained(args.output / "bank")
-            write_atomically(args.output / "report.html", report.html(ending))
-
-        frames, saved, ending = footage.frames(skip), 0, "The run failed after these frames."
-        try:
-            while not stops and (batch := list(itertools.islice(frames, batch_size))):
-                images = [frame.image for frame in batch]
-                results = model.predict(images, stream=args.stream, top_k=args.top_k, batch_size=batch_size)
-                for index, frame in enumerate(batch):
-                    report.add(frame, results[index], predictions.add(frame, results[index]))
-                report.note_experts()
-                progress.update(len(batch))
-                if predictions.rows + batch_size - saved > args.save_every:
-                    save("The run was still going when this was written.")
-                    saved = predictions.rows
-            ending = "The run was stopped early." if stops else ""
-        finally:
-            save(ending)
-
-    unread = f", {report.skipped} unreadable" if report.skipped else ""
-    withdrawn = sum(expert.withdrawn for expert in model.experts)
-    idle = f", {withdrawn} withdrawn" if withdrawn else ""
-    counts = f"Frames: {predictions.rows}{unread}. Experts: {len(model.experts)}{idle}."
+    lost = also(tally.skipped, "unreadable") + also(sum(feed.dropped for feed in feeds), "dropped")
+    idle = also(sum(expert.withdrawn for expert in model.experts), "withdrawn")
     for alarm in alarms(map(vars, model.experts)):
         print(printable(alarm))
-    print(*filter(None, [counts, ending, f"See {args.output / 'report.html'}"]))
-    return 128 + stops[0] if stops else SKIPPED if report.skipped else 0
+    print(f"Frames: {tally.frames + tally.unlearnt}{lost}. Experts: {len(model.experts)}{idle}. {ending}")

@@ -1,0 +1,108 @@
+"""Where a run has got to. Whenever the run is killed, this record and the bank agree."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+from pydantic import BaseModel, ValidationError
+
+from ..hub import manifest
+from ..hub.folder import write_atomically
+from .inputs import Position
+from .report import Tally
+
+FOLDER = ".checkpoint"
+
+
+class Progress(BaseModel):
+    settings: dict[str, Any]  # what the results depend on, by flag
+    positions: list[Position]
+    replaces: bool  # whether the output held an earlier run, whose files are to go
+    saved: bool = False  # until then, there is no bank to go on from
+    batch_size: int = 0
+    turn: int = 0
+    written: int = 0  # bytes of predictions
+    tally: Tally = Tally()
+    bank: str | None = None  # the digest of the bank's manifest
+
+
+class Checkpoint:
+    """One process's progress.
+
+    No file system replaces a record and a bank in one step. So a save first notes its progress as pending, with the
+    digest of the old bank. The bank's own atomic save then decides: once its digest differs, the pending record holds.
+    """
+
+    def __init__(self, folder: Path, bank: Path) -> None:
+        self.folder, self.bank = folder, bank
+        self.record, self.pending = folder / "progress.json", folder / "pending.json"
+        self._lock = filelock.FileLock(folder / "lock")
+
+    def hold(self) -> None:
+        """Keep other runs out, until `close` or the end of the process."""
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"Another run is writing to {self.folder.parents[1]}. Stop it first.") from None
+
+    def close(self) -> None:
+        self._lock.release(force=True)
+
+    def read(self, settings: dict[str, Any]) -> Progress:
+        """The last progress that was saved whole, if a run with these settings can go on from it."""
+        progress, bank = self._parse(self.record), self._bank_digest()
+        if self.pending.exists() and (pending := self._parse(self.pending)).bank != bank and bank:
+            progress = pending.model_copy(update={"bank": bank})
+        for flag, value in json.loads(json.dumps(settings)).items():
+            if (earlier := progress.settings.get(flag)) != value:
+                raise ValueError(
+                    f"Cannot resume: {flag} was {_spelt(earlier)}, and is now {_spelt(value)}. "
+                    "Repeat the run's own command, or start a new run from its bank in another --output."
+                )
+        if progress.saved and progress.bank != bank:
+            raise ValueError(
+                f"Cannot resume: {self.bank} has been changed or removed since the run saved it. "
+                "Put it back, or start a new run in another --output."
+            )
+        return progress
+
+    def write(self, progress: Progress, save_bank: Callable[[Path], None] | None = None) -> None:
+        progress.bank = self._bank_digest()
+        if save_bank:
+            write_atomically(self.pending, _encoded(progress))
+            save_bank(self.bank)
+            progress.bank = self._bank_digest()
+        write_atomically(self.record, _encoded(progress))
+        self.pending.unlink(missing_ok=True)
+
+    def forget(self) -> None:
+        """Drop an earlier run's progress."""
+        self.pending.unlink(missing_ok=True)
+        shutil.rmtree(self.folder / "bank", ignore_errors=True)
+
+    def _bank_digest(self) -> str | None:
+        path = self.bank / manifest.NAME
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+    def _parse(self, path: Path) -> Progress:
+        try:
+            return Progress.model_validate(json.loads(path.read_bytes()))
+        except (ValidationError, ValueError) as error:
+            raise ValueError(
+                f"Cannot resume: {path} is damaged, or of another release. Start a new run from the saved bank in "
+                "another --output."
+            ) from error
+
+
+def _encoded(progress: Progress) -> bytes:
+    return json.dumps(progress.model_dump()).encode()  # pydantic's own JSON refuses file names that are not Unicode
+
+
+def _spelt(value: Any) -> str:
+    return "not given" if value in (None, "", {}) else json.dumps(value, ensure_ascii=False)
