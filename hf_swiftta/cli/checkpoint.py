@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ..hub import manifest
 from ..hub.folder import write_atomically
@@ -25,9 +25,10 @@ class Progress(BaseModel):
     positions: list[Position]
     replaces: bool  # whether the output held an earlier run, whose files are to go
     saved: bool = False  # until then, there is no bank to go on from
+    finished: bool = False
     batch_size: int = 0
-    turn: int = 0
     written: int = 0  # bytes of predictions
+    checksum: int = 0  # of those bytes
     tally: Tally = Tally()
     bank: str | None = None  # the digest of the bank's manifest
 
@@ -53,6 +54,13 @@ class Checkpoint:
 
     def close(self) -> None:
         self._lock.release(force=True)
+
+    def finished(self) -> bool:
+        """Whether the run that it records read its inputs to their end."""
+        try:
+            return self._parse(self.record).finished
+        except ValueError:
+            return False
 
     def read(self, settings: dict[str, Any]) -> Progress:
         """The last progress that was saved whole, if a run with these settings can go on from it."""
@@ -93,7 +101,7 @@ class Checkpoint:
     def _parse(self, path: Path) -> Progress:
         try:
             return Progress.model_validate(json.loads(path.read_bytes()))
-        except (ValidationError, ValueError) as error:
+        except ValueError as error:
             raise ValueError(
                 f"Cannot resume: {path} is damaged, or of another release. Start a new run from the saved bank in "
                 "another --output."

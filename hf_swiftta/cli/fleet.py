@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
+import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,7 +15,8 @@ from typing import Any
 import torch.distributed as distributed
 
 _CHUNK = 1 << 22  # bytes a message
-_PATIENCE = timedelta(days=3650)  # processes meet only at the start and at the end, and a camera has no end
+_PATIENCE = timedelta(days=1)  # for a process that is loading, calibrating or merging
+_PULSE = 0.2  # seconds between rounds of news while they serve
 
 
 class Fleet:
@@ -38,6 +42,39 @@ class Fleet:
                 distributed.all_gather_object(values, value)
         return values
 
+    @contextmanager
+    def together(self, stops: list[int]) -> Iterator[None]:
+        """Inside, one process's stop request reaches all. They leave it together.
+
+        A process that has lost the others does its own work, and fails when it next needs them.
+        """
+        if self.size == 1:
+            yield
+            return
+        done, failed = threading.Event(), threading.Event()
+
+        def exchange_news() -> None:
+            try:
+                while not failed.is_set():
+                    requests, finished = zip(*self.gather((stops[:1], done.is_set())), strict=True)
+                    stops.extend([] if stops else max(requests))
+                    if all(finished):
+                        return
+                    time.sleep(_PULSE)
+            except OSError:
+                print("swiftta: warning: Lost touch with another process. This one goes on alone.", file=sys.stderr)
+
+        thread = threading.Thread(target=exchange_news)
+        thread.start()
+        try:
+            yield
+        except BaseException:
+            failed.set()
+            raise
+        finally:
+            done.set()
+            thread.join()
+
     def send(self, value: Any, rank: int) -> None:
         with _contact():
             distributed.send_object_list([value], rank)
@@ -51,17 +88,23 @@ class Fleet:
     def send_files(self, root: Path, paths: Iterable[Path], rank: int) -> None:
         """Send files below `root`, a piece at a time."""
         for path in paths:
+            self.send(path.relative_to(root).as_posix(), rank)
             with path.open("rb") as file:
-                for start in range(0, path.stat().st_size or 1, _CHUNK):
-                    self.send((path.relative_to(root).as_posix(), start, file.read(_CHUNK)), rank)
+                while piece := file.read(_CHUNK):
+                    self.send(piece, rank)
+            self.send(None, rank)
         self.send(None, rank)
 
     def receive_files(self, root: Path, rank: int) -> None:
-        while piece := self.receive(rank):
-            name, start, data = piece
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            with (root / name).open("ab" if start else "wb") as file:
-                file.write(data)
+        """Each is put in its place once it is whole, since the sender may be reading that very file."""
+        while name := self.receive(rank):
+            path = root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(".incoming")
+            with partial.open("wb") as file:
+                while piece := self.receive(rank):
+                    file.write(piece)
+            partial.replace(path)
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import itertools
 import re
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,14 +26,13 @@ POLL = 0.01  # seconds between looks at a silent source, and at the stop request
 class Position(BaseModel):
     """How far an input has been served."""
 
-    total: int | None = None  # the frames that a folder or a file says it has
     live: bool = False
-    since: float = Field(default_factory=time.time)
+    since: float = Field(default_factory=time.time)  # a live source's seconds count from here
     frames: int = 0
     rows: int = 0  # more than `frames` while a resumed run makes up the learning that a kill lost
-    skips: int = 0
     next_number: int = 0
     digest: int = 0  # of the frames served, unless it is live
+    last_skips: list[str] = []  # told at its end, where a resumed run meets them again
 
     @property
     def dropped(self) -> int:
@@ -76,93 +76,98 @@ def stream_names(sources: Sequence[str], given: Sequence[str]) -> list[str | Non
 
 
 class Input:
+    """Making one checks a folder or a file, and connects to nothing."""
+
     def __init__(self, source: str, stream: str | None, position: Position, exclude: list[Path]) -> None:
         self.source, self.stream, self.position = source, stream, position
-        self.unread: list[str] = []  # word of what was skipped, until a batch takes it
-        self.repeats = position.skips  # those that were told before the run was resumed
         self.ended = False
         self.total: int | None = None
-        self.frames: Iterator[Frame] = iter(())
-        self.remote = is_live(source)
-        if not self.remote:
-            if any(Path(source).resolve().is_relative_to(folder.resolve()) for folder in exclude):
-                raise ValueError(f"{source} is where this run would write its own pictures. Choose another --output.")
+        self._skips: list[str] = []
+        self._ahead: Frame | None = None
+        if is_live(source):
+            self._frames: Iterator[Frame] = self._remote()
+        elif any(Path(source).resolve().is_relative_to(folder.resolve()) for folder in exclude):
+            raise ValueError(f"{source} is where this run would write its own pictures. Choose another --output.")
+        else:
             footage = open_footage(Path(source), exclude=exclude)
-            self.total, self.frames = footage.total, footage.frames(self.unread.append)
+            self.total, self._frames = footage.total, footage.frames(self._skips.append)
+
+    def _remote(self) -> Live:
+        position = self.position
+        return Live(self.source, self._skips.append, (position.next_number, position.since) if position.live else None)
 
     def connect(self) -> None:
         """Start to open a URL or a camera, without waiting for it."""
-        if self.remote:
-            position = self.position
-            after = (position.next_number, position.since) if position.live else None
-            self.frames = Live(self.source, self.unread.append, after)
-            self.frames.opened(0)
+        if isinstance(self._frames, Live):
+            self._frames.opened(0)
 
-    def seek(self, stops: Sequence[int]) -> None:
+    def seek(self, stops: Sequence[int], passed: Callable[[], object]) -> None:
         """Wait for it to open, and pass over the frames that were served, which must be the same as they were."""
         position, seen = self.position, Position()
-        if isinstance(self.frames, Live):
-            while not self.frames.opened(POLL):
-                if stops:
-                    return
-            if not self.frames.finite and not position.digest:
-                position.live = True
-                return
-        while seen.frames < position.frames and (frame := self.take(stops)):
-            seen.advance(frame)
-        if not stops and position.frames and (seen.digest, self.total) != (position.digest, position.total):
-            had = "other frames" if self.total == position.total else f"{position.total} frames, not {self.total}"
-            raise ValueError(
-                f"Cannot resume: {shown(self.source)} has changed. It had {had}. "
-                "Put it back, or start a new run from the saved bank in another --output."
-            )
-        position.total = self.total
+        if isinstance(self._frames, Live) and (position.live or not position.frames):
+            while not self._frames.opened(POLL) and not stops:
+                pass
+            position.live = self._frames.finite is False
+            if not position.live:  # a server would not keep it open until its turn
+                self._frames.close()
+                self._frames = self._remote()
+        elif position.frames:
+            while seen.frames < position.frames and (frame := self.take(stops)):
+                seen.advance(frame)
+                passed()
+            if not stops and seen.digest != position.digest:
+                raise ValueError(
+                    f"Cannot resume: the first {position.frames} frames of {shown(self.source)} are not those that "
+                    "were served. Put them back, or start a new run from the saved bank in another --output."
+                )
+            self._skips.clear()
+            self._ahead = self.take(stops)  # one that was finished lets go of its decoder
 
     def take(self, stops: Sequence[int]) -> Frame | None:
         """The next frame. None at the end, on a stop request, or if a live source has none just now."""
-        while isinstance(self.frames, Live) and not self.frames.ready(0 if self.position.live else POLL):
-            if stops or self.position.live:
-                return None
-        if stops:
-            return None
-        frame = next(self.frames, None)
-        self.ended = frame is None
+        frame, self._ahead = self._ahead, None
+        while frame is None and not (self.ended or stops):
+            if not isinstance(self._frames, Live) or self._frames.ready(0 if self.position.live else POLL):
+                frame = next(self._frames, None)
+                self.ended = frame is None
+            elif self.position.live:
+                break
         return frame
 
-    def news(self) -> list[str]:
-        """What has been skipped since the last call."""
-        messages, self.repeats = self.unread[self.repeats :], max(0, self.repeats - len(self.unread))
-        self.unread.clear()
+    def skipped(self) -> list[str]:
+        """Word of what has been skipped since the last call."""
+        messages = [message for message in self._skips if message not in self.position.last_skips]
+        self._skips.clear()
         return messages
 
     def close(self) -> None:
-        if isinstance(self.frames, Live):
-            self.frames.close()
+        if isinstance(self._frames, Live):
+            self._frames.close()
 
 
 @dataclass
 class Batch:
-    turn: int  # the input that is asked next
     frames: list[tuple[Input, Frame]] = field(default_factory=list)
     skips: list[tuple[Input, str]] = field(default_factory=list)
 
 
-def batches(inputs: Sequence[Input], size: int, turn: int, stops: Sequence[int]) -> Iterator[Batch]:
-    """A frame from each input in turn. A live source with nothing to give loses its turn.
+def batches(inputs: Sequence[Input], size: int, stops: Sequence[int]) -> Iterator[Batch]:
+    """Folders and files follow one another. Live sources take turns with them, and lose a turn if they have no frame.
 
     Files always fill a batch, and one that a stop request cuts short is given up, since learning depends on where
     batches end.
     """
-    while not all(each.ended for each in inputs):
-        batch, idle = Batch(turn), 0
-        while len(batch.frames) < size and idle < len(inputs):
-            current, turn = inputs[turn], (turn + 1) % len(inputs)
-            frame = None if current.ended else current.take(stops)
-            batch.skips += [(current, message) for message in current.news()]
-            idle += 1
-            if frame:
-                batch.frames.append((current, frame))
-                batch.turn, idle = turn, 0
+    files = (each for each in inputs if not each.position.live)
+    turns = deque([*itertools.islice(files, 1), *(each for each in inputs if each.position.live)])
+    while turns:
+        batch, idle = Batch(), 0
+        while len(batch.frames) < size and idle < len(turns):
+            current = turns.popleft()
+            frame = current.take(stops)
+            batch.frames += [(current, frame)] if frame else []
+            batch.skips += [(current, message) for message in current.skipped()]
+            turns.extend(itertools.islice(files, 1) if current.ended else [current])
+            idle = 0 if frame or current.ended else idle + 1
         if stops:
             return
         if batch.frames or batch.skips:

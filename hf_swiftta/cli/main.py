@@ -82,6 +82,7 @@ def parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, required=True, help="the merged bank's folder, which may be one of the banks")
     add("--overwrite", action="store_true", help="replace another bank in --output")
     add("--base-model", help="take the base model from this Hub id or folder")
+    add("--set", action="append", type=field_value, default=[], metavar="FIELD=VALUE", help="such as max_experts=64")
     sub.set_defaults(act=_merge)
 
     sub = command("evaluate", "measure what adaptation gains on your own data; write results and a report", model)
@@ -141,7 +142,7 @@ def _merge(args: argparse.Namespace) -> int:
     among = any(Path(bank).resolve() == args.output.resolve() for bank in (args.bank, *args.others))
     if (args.output / manifest.NAME).exists() and not (among or args.overwrite):
         raise ValueError(f"{args.output} already holds a bank. List it among the banks, or pass --overwrite.")
-    model = SwiTTAWrapper.from_pretrained(args.bank, base_model=args.base_model)
+    model = SwiTTAWrapper.from_pretrained(args.bank, base_model=args.base_model, **dict(args.set))
     lines = []
     for other in args.others:
         moves = ", ".join(f"{old} is now {new}" for old, new in model.merge(other).items() if old != SOURCE)

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,14 @@ class Table:
         with self.path.open("rb") as file:
             return file.readline() if self.is_csv else b""
 
+    def checksum(self, size: int) -> int:
+        """Of its first bytes."""
+        checksum = 0
+        with self.path.open("rb") as file:
+            while piece := file.read(min(size - file.tell(), 1 << 20)):
+                checksum = zlib.crc32(piece, checksum)
+        return checksum
+
     def rows(self, start: int = 0) -> Iterator[tuple[bytes, dict[str, Any]]]:
         """Each whole row from a byte on, as written and as read. It ends at one that was cut short."""
         header, record = self.header(), b""
@@ -103,10 +112,13 @@ class Predictions:
         self.table, self.size = table, size
         self.file = table.path.open("ab")
         self.file.truncate(size)
+        self.checksum = table.checksum(size)
 
     def add(self, row: dict[str, Any]) -> None:
-        self.size += self.file.write(self.table.encode(row, first=not self.size))
+        record = self.table.encode(row, first=not self.size)
+        self.file.write(record)
         self.file.flush()
+        self.size, self.checksum = self.size + len(record), zlib.crc32(record, self.checksum)
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())

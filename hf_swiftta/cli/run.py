@@ -16,37 +16,47 @@ from . import models, pooling
 from .fleet import Fleet
 from .report import Feed, Tally
 from .share import PAGE, STOPPED, Share
-from .terminal import printable, stop_requests
+from .terminal import optional_output, printable, stop_requests
 
 SKIPPED = 3  # the exit status when some input could not be read
 
 
+@optional_output()
 def run(args: argparse.Namespace) -> int:
     with ExitStack() as cleanup:
         fleet = cleanup.enter_context(closing(Fleet()))
-        if fleet.size > 1 and args.device is None and torch.cuda.is_available():
-            args.device = f"cuda:{fleet.local_rank % torch.cuda.device_count()}"
+        _join(args, fleet)
         share = Share(args, fleet.rank, fleet.size, cleanup)
         model = _model(args, share, fleet)
-        stops = cleanup.enter_context(stop_requests())
-        share.open(model, stops)
+        stops = cleanup.enter_context(stop_requests(launched=fleet.size > 1))
+        with fleet.together(stops):
+            share.open(model, stops)
         if early := max(fleet.gather(stops[:1])):  # no process writes until all have found their input and output fit
             return 128 + early[0]
         share.begin()
         fleet.gather()
-        share.serve(stops)
+        with fleet.together(stops):
+            share.serve(stops)
 
         stop = max(fleet.gather(stops[:1]))
         tally, feeds, ending = share.progress.tally, share.feeds(), STOPPED if stop else ""
         if fleet.rank:
             pooling.hand_in(share, fleet)
-        elif fleet.size > 1:
-            tally, feeds = pooling.collect(share, fleet, ending)
+        else:
+            if fleet.size > 1:
+                tally, feeds = pooling.collect(share, fleet, ending)
+            advice = f"{ending} Pass --resume to go on. " if stop else ""
+            _summarise(model, tally, feeds, f"{advice}See {args.output / PAGE}")
         fleet.gather()  # a launcher ends every process as soon as one exits with a status
-    if fleet.rank:
-        return 0
-    _summarise(model, tally, feeds, f"{ending} See {args.output / PAGE}".lstrip())
-    return 128 + stop[0] if stop else SKIPPED if tally.skipped else 0
+    return 0 if fleet.rank else 128 + stop[0] if stop else SKIPPED if tally.skipped else 0
+
+
+def _join(args: argparse.Namespace, fleet: Fleet) -> None:
+    """Check that the processes' results will fit together, and give each a GPU. Paths may differ between machines."""
+    if len(set(fleet.gather((len(args.inputs), args.mode, args.format, bool(args.calibrate))))) > 1:
+        raise ValueError("The machines differ in their inputs, --mode, --format or --calibrate. Give all one command.")
+    if fleet.size > 1 and args.device is None and torch.cuda.is_available():
+        args.device = f"cuda:{fleet.local_rank % torch.cuda.device_count()}"
 
 
 def _model(args: argparse.Namespace, share: Share, fleet: Fleet) -> SwiTTAWrapper:

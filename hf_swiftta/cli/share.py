@@ -54,7 +54,7 @@ class Share:
         if resumable and args.resume:
             self.progress = self.checkpoint.read(settings)
         else:
-            _refuse_earlier(args, resumable, leads=rank == 0)
+            self._refuse_earlier(resumable)
             replaces = resumable or (output / PAGE).exists()  # or else any masks there are the user's own
             self.progress = Progress(settings=settings, positions=[Position() for _ in mine], replaces=replaces)
         self.inputs = [
@@ -64,18 +64,33 @@ class Share:
         if self.progress.saved:
             self._count_later_rows()
 
+    def _refuse_earlier(self, resumable: bool) -> None:
+        output = self.args.output
+        if self.args.overwrite:
+            return
+        if resumable and not self.checkpoint.finished():
+            raise ValueError(
+                f"{output} holds a run that did not finish. Pass --resume to go on with it, or choose another --output."
+            )
+        if earlier := [name for name in (*_OUTPUTS, "bank") if (output / name).exists()] or [FOLDER] * resumable:
+            lacks = ", but no checkpoint to resume from" if self.args.resume else ""
+            raise ValueError(
+                f"{output} already holds {earlier[0]}{lacks}. Choose another --output, or pass --overwrite."
+            )
+
     def _count_later_rows(self) -> None:
         """Rows that were written after the last save stay. A file's frames are served again, but only to learn."""
         progress = self.progress
-        if not self.table.path.is_file() or self.table.path.stat().st_size < progress.written:
+        if not self.table.path.is_file() or self.table.checksum(progress.written) != progress.checksum:
             raise ValueError(
-                f"Cannot resume: {self.table.path} has been cut short or removed since the run saved it. "
+                f"Cannot resume: {self.table.path} has been changed or removed since the run saved it. "
                 "Put it back, or start a new run from the saved bank in another --output."
             )
         spelt = inert if self.table.is_csv else lambda name: name
         positions = {spelt(self._column(each)): each.position for each in self.inputs}
         for record, row in self.table.rows(progress.written):
-            position = positions[row.get("stream")]
+            if (position := positions.get(row.get("stream"))) is None:
+                break
             progress.written = (progress.written or len(self.table.header())) + len(record)
             position.rows += 1
             if position.live:
@@ -93,8 +108,10 @@ class Share:
                 check_writable(self.args.output / name)
         for source in self.inputs:
             source.connect()
-        for source in self.inputs:
-            source.seek(stops)
+        served = sum(position.frames for position in self.progress.positions if not position.live)
+        with tqdm(desc="Finding the place", total=served, unit="frame", leave=False, disable=not served) as bar:
+            for source in self.inputs:
+                source.seek(stops, bar.update)
 
     def begin(self) -> None:
         """Take the output over, and save once, so that a fault in saving shows before the first frame."""
@@ -120,7 +137,7 @@ class Share:
         totals = [source.total for source in self.inputs]
         total = sum(filter(None, totals)) if all(totals) else None
         saved, size = tally.frames, progress.batch_size
-        coming = batches(self.inputs, size, progress.turn, stops)
+        coming = batches(self.inputs, size, stops)
         with tqdm(total=total, initial=tally.frames + tally.skipped, unit="frame") as bar:
             while True:
                 try:
@@ -139,7 +156,7 @@ class Share:
                 if tally.frames + size - saved > args.save_every:
                     self._save(_GOING)
                     saved = tally.frames
-            self._save(STOPPED if stops else "")
+        self._save(STOPPED if stops else "")
 
     def _predict(self, batch: Batch) -> Sequence[Classification | Segmentation]:
         if not batch.frames:
@@ -159,17 +176,19 @@ class Share:
                 source.position.rows += 1
             tally.add(frame, result, picture, self._column(source))
         for source, message in batch.skips:
-            source.position.skips += 1
+            source.position.last_skips += [message] if source.ended else []
             tally.skip(message)
         tally.note_experts(self.model.experts)
-        self.progress.turn = batch.turn
 
     def _save(self, ending: str) -> None:
-        self.predictions.sync()
-        self.progress.written, self.progress.saved = self.predictions.size, True
-        self.checkpoint.write(self.progress, None if self.args.mode == "disabled" else self.model.save_pretrained)
+        """`ending` says why the run is not finished, if it is not."""
+        progress, predictions = self.progress, self.predictions
+        predictions.sync()
+        progress.written, progress.checksum = predictions.size, predictions.checksum
+        progress.saved, progress.finished = True, not ending
+        self.checkpoint.write(progress, None if self.args.mode == "disabled" else self.model.save_pretrained)
         if self.alone:
-            page = report.html(self.progress.tally, self.feeds(), self.model, self.args.model, ending)
+            page = report.html(progress.tally, self.feeds(), self.model, self.args.model, ending)
             write_atomically(self.args.output / PAGE, page)
 
     def feeds(self) -> list[report.Feed]:
@@ -177,21 +196,6 @@ class Share:
             report.Feed(source.stream, title(source.source), source.position.rows, source.position.dropped)
             for source in self.inputs
         ]
-
-
-def _refuse_earlier(args: argparse.Namespace, resumable: bool, leads: bool) -> None:
-    """Only the first process writes the results, so only its machine's folder can lose them."""
-    earlier = [name for name in (*_OUTPUTS, "bank") if leads and (args.output / name).exists()]
-    if resumable and not args.overwrite:
-        raise ValueError(
-            f"{args.output} already holds a run. Pass --resume to go on with it, choose another --output, "
-            "or pass --overwrite to replace it."
-        )
-    if earlier and not args.overwrite:
-        raise ValueError(
-            f"{args.output} already holds {earlier[0]}, but no checkpoint for --resume. "
-            "Choose another --output, or pass --overwrite."
-        )
 
 
 def _settings(args: argparse.Namespace, processes: int) -> dict[str, Any]:
