@@ -75,7 +75,9 @@ def mask_at(logits: Tensor, size: tuple[int, int]) -> Tensor:
     """
     if (step := math.ceil(math.sqrt(size[0] * size[1] / LARGE))) > 1:
         coarse = mask_at(logits, (max(1, size[0] // step), max(1, size[1] // step)))
-        rows, columns = ((2 * torch.arange(new) + 1) * old // (2 * new) for new, old in zip(size, coarse.shape, strict=True))
+        rows, columns = (
+            (2 * torch.arange(new) + 1) * old // (2 * new) for new, old in zip(size, coarse.shape, strict=True)
+        )
         return coarse[:, columns][rows]
     best = torch.full(size, -torch.inf, device=logits.device)
     mask = torch.zeros(size, dtype=torch.uint8 if len(logits) <= 256 else torch.int32, device=logits.device)

@@ -86,7 +86,9 @@ def by_domain(samples: Sequence[Sample]) -> dict[str, Photos]:
         own = [samples[place] for place in places]
         ends = [hashlib.sha256(sample.load(RGB).image.tobytes()).hexdigest() for sample in (own[0], own[-1])]
         about = " ".join([*ends, *(sample.name for sample in own)])
-        return Photos(np.array([sample.label for sample in own]), lambda i: own[i].load(RGB).image, about, numbers[places])
+        return Photos(
+            np.array([sample.label for sample in own]), lambda i: own[i].load(RGB).image, about, numbers[places]
+        )
 
     return {
         samples[own[0]].domain or "all": photos(own) for own in members(numbered(s.domain for s in samples)).values()

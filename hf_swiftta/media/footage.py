@@ -45,7 +45,9 @@ ImageLike = Image.Image | np.ndarray | bytes | bytearray | memoryview | BinaryIO
 _SINGLE = (Image.Image, np.ndarray, bytes, bytearray, memoryview, str, os.PathLike, Frame, Picture)
 
 
-def read_frames(source: ImageLike | Iterable[ImageLike], needs: Needs = RGB, skip: Skip | None = None) -> Iterator[Frame]:
+def read_frames(
+    source: ImageLike | Iterable[ImageLike], needs: Needs = RGB, skip: Skip | None = None
+) -> Iterator[Frame]:
     """The frames of an image, an array, a file, its bytes or a folder, or of any iterable of those, even an endless one.
 
     Nothing is read before its turn, and nothing is kept. A frame that is lost leaves a gap in `Frame.number`.

@@ -65,7 +65,9 @@ def _resized_finely(processor: Any, values: np.ndarray) -> np.ndarray:
     size, edge, crop = processor.size, processor.size.get("shortest_edge"), getattr(processor, "crop_pct", None)
     layout: Any = "channels_last"
     if edge and not (crop and edge >= SQUASHED_FROM):
-        height, width = get_resize_output_image_size(values, int(edge / (crop or 1)), False, size.get("longest_edge"), layout)
+        height, width = get_resize_output_image_size(
+            values, int(edge / (crop or 1)), False, size.get("longest_edge"), layout
+        )
     elif not (height := size.get("height") or edge) or not (width := size.get("width") or edge):
         raise ValueError(f"Deep or many-band images need a processor with a size or a shortest_edge, got {size}.")
     values = changed(values, lambda image: image.resize((width, height), processor.resample))

@@ -124,7 +124,9 @@ def from_pillow(image: Image.Image, side: int | None = None, draft: bool = False
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.array(image)
-        return oriented(Picture.of(values.astype(np.uint16) if image.format == "PPM" and image.mode == "I" else values), orientation)
+        return oriented(
+            Picture.of(values.astype(np.uint16) if image.format == "PPM" and image.mode == "I" else values), orientation
+        )
     if image.has_transparency_data and image.mode not in ("LA", "RGBA"):
         image = image.convert("RGBA")
     elif image.mode not in _KEPT_MODES:

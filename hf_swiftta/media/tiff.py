@@ -56,7 +56,9 @@ class Tiff(Reader):
                 image.seek(place)
                 return from_pillow(image, side)
         if page.size > MOST_VALUES or page.imagedepth > 1:
-            raise ValueError(f"it has the shape {page.shape}, and a plane of {MOST_VALUES:,} values at most is accepted")
+            raise ValueError(
+                f"it has the shape {page.shape}, and a plane of {MOST_VALUES:,} values at most is accepted"
+            )
         values = np.atleast_3d(page.asarray(maxworkers=1))
         if page.axes.startswith("S"):
             values = np.moveaxis(values, 0, 2)
