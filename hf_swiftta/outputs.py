@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
+
+from .media.picture import LARGE
 
 
 @dataclass
@@ -39,8 +41,20 @@ class LabelScore:
     score: float
 
 
+class _Placed:
+    """Where a result's frame came from. These are no dataclass fields: `==` and `asdict` are of the answer alone."""
+
+    file: str = ""  # or a stream's name
+    frame: int = 0  # its place in the input
+    seconds: float | None = None  # into a video or a stream
+
+    def _placed(self, file: str, frame: int, seconds: float | None) -> Self:
+        vars(self).update(file=file, frame=frame, seconds=seconds)
+        return self
+
+
 @dataclass(frozen=True)
-class Classification:
+class Classification(_Placed):
     """A classifier's answer for one image. `top_k` has the best class first."""
 
     label: str
@@ -52,7 +66,7 @@ class Classification:
 
 
 @dataclass(frozen=True, eq=False)
-class Segmentation:
+class Segmentation(_Placed):
     """A segmenter's answer for one image. `mask` holds class ids, (height, width) of the upright image."""
 
     mask: np.ndarray[Any, Any]

@@ -7,8 +7,8 @@ import itertools
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,7 @@ from .hub.fingerprint import Fingerprint
 from .hub.format import Package, decode, encode
 from .hub.lineage import Lineage
 from .media import processors
+from .media.batches import frame_batches
 from .media.clean import calibration_pixels
 from .media.footage import ImageLike, read_frames
 from .media.images import batched
@@ -269,16 +270,20 @@ class SwiTTAWrapper(nn.Module):
             top_k: How many classes a classifier lists.
             batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
         """
-        batch_size = self._engine.backbone.batch_size if batch_size is None else batch_size
+        backbone = self._engine.backbone
+        batch_size = backbone.batch_size if batch_size is None else batch_size
         _check_count("top_k", top_k)
         _check_count("batch_size", batch_size)
         names = _streams(stream, len(stream) if isinstance(stream, Sequence) and not isinstance(stream, str) else 1)
+        # These grow with the frames, since only reading tells how many a file has.
         sizes: list[tuple[int, int]] = []
-        streams: list[str] = []  # grows with the frames, since only reading tells how many a file has
+        places: list[tuple[str, int, float | None]] = []
+        streams: list[str] = []
 
         def pixels() -> Iterator[Tensor]:
             for frame, name in zip(read_frames(images, self._needs), itertools.cycle(names or [DEFAULT_STREAM])):
                 sizes.append(frame.size)
+                places.append((frame.source, frame.number, frame.seconds))
                 streams.append(name)
                 yield self._preprocess(frame.picture)
             if not sizes:
@@ -288,10 +293,41 @@ class SwiTTAWrapper(nn.Module):
         batches = map(self._prepare, batched(pixels(), batch_size))
         if self.task == CLASSIFICATION:
             logits, _, routes = self._serve(batches, streams, lambda _, logits: logits)
-            labels, answers = self._engine.backbone.labels, zip(logits, routes, strict=True)
-            return [classification(row, labels, top_k, route.expert_id, route.novel) for row, route in answers]
+            return [
+                classification(row, backbone.labels, top_k, route.expert_id, route.novel)._placed(*place)
+                for row, route, place in zip(logits, routes, places, strict=True)
+            ]
         masks, _, routes = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
-        return [Segmentation(mask.numpy(), r.expert_id, r.novel) for mask, r in zip(masks, routes, strict=True)]
+        return [
+            Segmentation(mask.numpy(), route.expert_id, route.novel)._placed(*place)
+            for mask, route, place in zip(masks, routes, places, strict=True)
+        ]
+
+    def predict_stream(
+        self, source: Any, *, stream: str | None = None, top_k: int = 5, batch_size: int | None = None
+    ) -> Generator[Classification | Segmentation, None, None]:
+        """As `predict`, but it yields one result a frame, reads only as far as is asked, and keeps nothing.
+
+        What cannot be read draws a warning, and is passed over. A live source is reconnected if it is lost, and its
+        frames are dropped if the caller falls behind. Both leave gaps in the results' `frame`.
+
+        Args:
+            source: A folder, a video, a stream's URL, a camera's index or device, or any iterable of images.
+            stream: The name of its CFA context.
+            top_k: How many classes a classifier lists.
+            batch_size: Frames a pass. By default as in `predict`, but no frame waits for the next to arrive.
+        """
+        _check_count("top_k", top_k)
+        _check_count("batch_size", 1 if batch_size is None else batch_size)
+        name = checked_name("A stream's name", DEFAULT_STREAM if stream is None else stream)
+        batches = frame_batches(source, self._needs, batch_size, self._engine.backbone.batch_size)
+
+        def results() -> Generator[Classification | Segmentation, None, None]:
+            with closing(batches):
+                for batch in batches:
+                    yield from self.predict(batch, stream=name, top_k=top_k, batch_size=len(batch))
+
+        return results()
 
     def evaluate(
         self,

@@ -16,7 +16,7 @@ from PIL import Image
 
 from ..evaluation.names import WNIDS
 from ..evaluation.samples import Sample, members, numbered, scenes
-from ..hub.folder import write_atomically
+from ..hub.disk import write_atomically
 from ..media.images import load_image
 from ..media.names import is_image_name
 from ..media.picture import RGB

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..hub.folder import write_atomically
+from ..hub.disk import write_atomically
 from ..media.images import load_image
 from ..outputs import mask_at
 from .acdc import CLASSES, CONDITIONS, Frame, Route

@@ -13,7 +13,7 @@ import filelock
 from pydantic import BaseModel
 
 from ..hub import manifest
-from ..hub.folder import write_atomically
+from ..hub.disk import write_atomically
 from .inputs import Position
 from .report import Tally
 

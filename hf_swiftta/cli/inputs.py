@@ -15,9 +15,10 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from ..experts.bank import checked_name
-from ..media.footage import Frame, open_footage
-from ..media.live import Live, is_live
-from ..media.sources import shown
+from ..media.footage import Footage, Frame, open_footage
+from ..media.live import Live
+from ..media.picture import Needs
+from ..media.sources import is_live, shown
 from .terminal import printable
 
 POLL = 0.01  # seconds between looks at a silent source, and at the stop requests
@@ -84,21 +85,25 @@ class Input:
         self.total: int | None = None
         self._skips: list[str] = []
         self._ahead: Frame | None = None
+        self._footage: Footage | None = None
+        self._frames: Iterator[Frame] = iter(())
         if is_live(source):
-            self._frames: Iterator[Frame] = self._remote()
+            self._frames = self._remote()
         elif any(Path(source).resolve().is_relative_to(folder.resolve()) for folder in exclude):
             raise ValueError(f"{source} is where this run would write its own pictures. Choose another --output.")
         else:
-            footage = open_footage(Path(source), exclude=exclude)
-            self.total, self._frames = footage.total, footage.frames(self._skips.append)
+            self._footage = open_footage(Path(source), exclude=exclude)
+            self.total = self._footage.total
 
     def _remote(self) -> Live:
         position = self.position
         return Live(self.source, self._skips.append, (position.next_number, position.since) if position.live else None)
 
-    def connect(self) -> None:
-        """Start to open a URL or a camera, without waiting for it."""
-        if isinstance(self._frames, Live):
+    def connect(self, needs: Needs) -> None:
+        """Start to open it, without waiting for a URL or a camera."""
+        if self._footage:
+            self._frames = self._footage.frames(self._skips.append, needs)
+        elif isinstance(self._frames, Live):
             self._frames.opened(0)
 
     def seek(self, stops: Sequence[int], passed: Callable[[], object]) -> None:

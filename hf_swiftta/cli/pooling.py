@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..experts.bank import ExpertSummary
-from ..hub.folder import write_atomically
+from ..hub.disk import write_atomically
 from ..router import SOURCE
 from . import report
 from .checkpoint import FOLDER

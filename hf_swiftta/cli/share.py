@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..backbones.base import CLASSIFICATION
-from ..hub.folder import write_atomically
+from ..hub.disk import write_atomically
 from ..outputs import Classification, Segmentation
 from ..wrapper import SwiTTAWrapper
 from . import report
@@ -107,7 +107,7 @@ class Share:
             for name in PICTURE_FOLDERS:
                 check_writable(self.args.output / name)
         for source in self.inputs:
-            source.connect()
+            source.connect(model._needs)
         served = sum(position.frames for position in self.progress.positions if not position.live)
         with tqdm(desc="Finding the place", total=served, unit="frame", leave=False, disable=not served) as bar:
             for source in self.inputs:
@@ -162,7 +162,7 @@ class Share:
         if not batch.frames:
             return []
         streams = [source.stream for source, _ in batch.frames if source.stream is not None] or None
-        images = [frame.image for _, frame in batch.frames]
+        images = [frame for _, frame in batch.frames]
         return self.model.predict(images, stream=streams, top_k=self.args.top_k, batch_size=self.progress.batch_size)
 
     def _record(self, batch: Batch, results: Sequence[Classification | Segmentation]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..hub.folder import write_atomically
+from ..hub.disk import write_atomically
 from .alarms import alarms_of_runs
 from .pages import render
 from .run import Evaluation

@@ -15,8 +15,8 @@ from torch import Tensor
 from .files import list_media, reader_for
 from .picture import RGB, Needs, Picture
 from .reader import Content, Reader, Shot, Skip, Unreadable, reading, warn
+from .sources import is_url, shown
 from .stills import from_caller
-from .video import upright as upright
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ _SINGLE = (Image.Image, np.ndarray, bytes, bytearray, memoryview, str, os.PathLi
 def read_frames(
     source: ImageLike | Iterable[ImageLike], needs: Needs = RGB, skip: Skip | None = None
 ) -> Iterator[Frame]:
-    """The frames of an image, an array, a file, its bytes or a folder, or of any iterable of those, even an endless one.
+    """The frames of an image, an array, a file, its bytes or a folder, or of any iterable of those, even endless.
 
     Nothing is read before its turn, and nothing is kept. A frame that is lost leaves a gap in `Frame.number`.
 
@@ -76,6 +76,8 @@ class _File:
 def _parts(items: Iterable[Any]) -> Iterator[Any]:
     """Files and single images."""
     for item in items:
+        if is_url(item):
+            raise ValueError(f"{shown(item)} is a URL, which predict_stream reads as its one source.")
         if isinstance(item, (str, os.PathLike)):
             path = Path(item).expanduser()
             yield from _files(path, list_media(path)) if path.is_dir() else [_File(path, os.fspath(item))]

@@ -17,7 +17,6 @@ from torch import Tensor
 from .files import is_image, list_files
 from .footage import ImageLike, read_frames
 from .names import is_label_name
-from .picture import MAX_PIXELS as MAX_PIXELS
 from .picture import RGB, Needs, Picture
 from .reader import warn
 

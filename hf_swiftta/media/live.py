@@ -5,19 +5,19 @@ from __future__ import annotations
 import logging
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 
 import av
 
 from . import sources
-from .footage import Frame, upright
-from .images import MAX_PIXELS
-from .sources import Source, is_live
-
-__all__ = ["Live", "is_live"]
+from .footage import Frame
+from .picture import MAX_PIXELS
+from .reader import Skip
+from .sources import Source
+from .video import upright
 
 _LOG = logging.getLogger("hf_swiftta")
 BACKLOG = 16  # frames that may wait for the reader
@@ -41,9 +41,7 @@ class Live(Iterator[Frame]):
             `Frame.seconds` counts. The source is then waited for, even if it does not open.
     """
 
-    def __init__(
-        self, source: Source, skip: Callable[[str], None] = warnings.warn, after: tuple[int, float] | None = None
-    ) -> None:
+    def __init__(self, source: Source, skip: Skip, after: tuple[int, float] | None = None) -> None:
         self.name, self._skip = sources.shown(source), skip
         self._receiver = _Receiver(self.name, sources.address(source), after)
         self._close = weakref.finalize(self, self._receiver.close)
@@ -53,9 +51,9 @@ class Live(Iterator[Frame]):
         """Whether it is a file with an end. `None` until it has opened."""
         return self._receiver.finite
 
-    @property
-    def dropped(self) -> int:
-        return self._receiver.dropped
+    def waiting(self) -> bool:
+        """Whether a frame has arrived."""
+        return self.ready(0) and bool(self._receiver.arrivals)
 
     def opened(self, timeout: float | None = None) -> bool:
         """Wait until `finite` is known. False if the time ran out."""
@@ -80,7 +78,7 @@ class Live(Iterator[Frame]):
         if not isinstance(arrival, tuple):
             raise self._receiver.failure or StopIteration
         number, seconds, frame = arrival
-        return Frame(self.name, number, seconds, upright(frame), f"{number:06d}")
+        return Frame(self.name, number, seconds, upright(frame, self._receiver.aspect), f"{number:06d}")
 
     def close(self) -> None:
         """Let go of the source and end the iteration. Any thread may call it."""
@@ -101,7 +99,7 @@ class _Receiver(threading.Thread):
         self.address = address
         self.number, self.since = after or (0, 0.0)
         self.finite: bool | None = False if after else None
-        self.dropped = 0
+        self.aspect: Fraction | None = None  # of a pixel
         self.arrivals: deque[_Arrival] = deque()
         self.failure: Exception | None = None
         self.ended = False
@@ -198,6 +196,7 @@ class _Receiver(threading.Thread):
         except av.FFmpegError as error:
             self._damage(f"Cannot read a frame of {self.name} near frame {self.number}: {error.strerror}")
             return
+        self.aspect = stream.sample_aspect_ratio
         for frame in frames:
             if frame.width * frame.height > MAX_PIXELS:
                 size = f"{frame.width} x {frame.height}"
@@ -214,7 +213,6 @@ class _Receiver(threading.Thread):
         with self.changed:
             if not self.wait(lambda: len(self.arrivals) < BACKLOG, patience):
                 self.arrivals.popleft()
-                self.dropped += 1
             if not self.ended:
                 self.arrivals.append(arrival)
                 self.changed.notify_all()

@@ -40,6 +40,7 @@ class Picture:
     width: int
     mode: str  # L, LA, RGB, RGBA or CMYK; RGBX if more bands follow the colours; empty if they mean nothing known
     white: float | None  # None if the values have no known range
+    fit: Needs | None = None  # what it has been fitted to
 
     @classmethod
     def of(cls, values: np.ndarray, mode: str | None = None, white: float | None = None) -> Picture:
@@ -53,8 +54,10 @@ class Picture:
         return cls(values, height, width, mode, white or white_of(values))
 
     def fitted(self, needs: Needs) -> Picture:
-        """With the size, the bands and the range that are needed. To fit it again changes nothing."""
-        return self._shrunk(needs.side)._with_bands(needs.bands)._in_range(needs.white)
+        """With the size, the bands and the range that are needed."""
+        if self.fit == needs:
+            return self
+        return replace(self._shrunk(needs.side)._with_bands(needs.bands)._in_range(needs.white), fit=needs)
 
     @cached_property
     def image(self) -> Image.Image:

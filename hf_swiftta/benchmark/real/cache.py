@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from ...hub.folder import write_atomically
+from ...hub.disk import write_atomically
 from ..launch import job_name
 
 

@@ -1,0 +1,51 @@
+"""Any source, as one batch of frames after another."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .footage import Frame, is_single, open_footage, read_frames
+from .live import Live
+from .picture import Needs
+from .reader import warn
+from .sources import is_live
+
+Batches = Generator[list[Frame], None, None]
+
+
+def frame_batches(source: Any, needs: Needs, size: int | None, usual: int) -> Batches:
+    """Checks the source at once, and reads it as batches are asked for. Damage draws a warning.
+
+    With no `size`, no frame waits for a later one to arrive: `usual` is the size of a batch that is there already.
+    """
+    if is_live(source):
+        return _as_they_come(Live(source, warn), size or usual)
+    if isinstance(source, (str, os.PathLike)):
+        frames = open_footage(Path(source).expanduser(), []).frames(warn, needs)
+    elif is_single(source):
+        frames = read_frames(source, needs)
+    elif isinstance(source, Iterable) and not isinstance(source, (Tensor, Mapping)):
+        frames, usual = read_frames(source, needs, warn), usual if isinstance(source, Sized) else 1
+    else:
+        raise TypeError(f"Expected a folder, a video, a URL, a camera or images, got {type(source).__name__}.")
+    return _full(frames, size or usual)
+
+
+def _full(frames: Iterator[Frame], size: int) -> Batches:
+    while batch := list(itertools.islice(frames, size)):
+        yield batch
+
+
+def _as_they_come(live: Live, most: int) -> Batches:
+    with live:
+        for first in live:
+            batch = [first]
+            while len(batch) < most and live.waiting():
+                batch.append(next(live))
+            yield batch
