@@ -34,7 +34,7 @@ class Tallies:
     def add(self, streams: Iterable[str], routes: Iterable[Route], most: int) -> None:
         with self._lock:
             for stream, route in zip(streams, routes, strict=True):
-                tally = self._streams[stream] = self._streams.pop(stream, None) or _Tally()
+                tally = self._streams[stream] = self._streams.pop(stream, _Tally())
                 tally.frames, tally.novel = tally.frames + 1, tally.novel + route.novel
                 tally.recent.append(route)
                 if len(self._streams) > most:

@@ -8,6 +8,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import transformers
 from tiny import clean, mixed, pictures, snapshot
 
 from hf_swiftta import SwiTTAWrapper
@@ -53,6 +54,12 @@ def push(scratch):
     local = SwiTTAWrapper.from_pretrained(scratch / "bank", base_model=scratch / "segformer")
     local.push_to_hub("me/mirrored")
 
+    by_hand = SwiTTAWrapper(transformers.ViTForImageClassification.from_pretrained("org/vit", revision="old"))
+    by_hand.calibrate(clean(16))
+    by_hand.save_pretrained(scratch / "by-hand")
+    model.push_to_hub("org/segformer")
+    found["public"] = failure(lambda: model.push_to_hub("me/segformer-bank", private=True))
+
     before = snapshot(model)
     found["401"] = failure(lambda: model.push_to_hub("me/segformer-bank", token="wrong"))
     found["bad token"] = failure(lambda: remote.check_token("me/x", "wrong"))
@@ -71,6 +78,7 @@ def pull(scratch):
     fail_on("")
     found |= {kind: answers(load(f"me/{kind}-bank")) for kind in ("vit", "resnet", "segformer")}
     load("org/vit")
+    found["by hand"] = load(scratch / "by-hand").is_calibrated
     where = {"revision": "site-a", "subfolder": "dock/2", "cache_dir": scratch / "cache"}
     found["401"] = failure(lambda: load("me/secret", token=False, **where))
     found["private"] = answers(load("me/secret", **where))

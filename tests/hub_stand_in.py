@@ -102,7 +102,8 @@ class Handler(BaseHTTPRequestHandler):
             sha = hub.commit(repo, files, "refs/pr/1" if pull_request else ref)
             links = {"commitUrl": f"{hub.url}/{repo}/commit/{sha}", "pullRequestUrl": f"{hub.url}/{repo}/discussions/1"}
             return self.reply(body={"commitOid": sha, **links})
-        return self.reply(body={"id": repo, "sha": sha, "siblings": [{"rfilename": name} for name in files]})
+        siblings = [{"rfilename": name} for name in files]
+        return self.reply(body={"id": repo, "sha": sha, "private": repo in hub.private, "siblings": siblings})
 
     do_HEAD = do_POST = do_GET
 

@@ -11,7 +11,19 @@ import pytest
 import transformers
 from hub_stand_in import Hub, client_environment
 from PIL import Image, ImageOps
-from tiny import ROOT, clean, environment, noisy, pattern, picture_folder, recipe, saved_base, two_processes
+from tiny import (
+    ROOT,
+    clean,
+    environment,
+    noisy,
+    pattern,
+    picture_folder,
+    python,
+    recipe,
+    saved_base,
+    saved_legacy,
+    two_processes,
+)
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark import acdc
@@ -116,11 +128,30 @@ def test_a_baseline_resumes_exactly(roads, name, tmp_path):
 def test_two_processes_give_the_results_of_one_and_push_one_bank(roads, reference, tmp_path):
     hub = Hub()
     arguments = (*flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads")
-    two_processes("acdc.py", *arguments, **client_environment(hub, tmp_path))
+    two_processes(ROOT / "recipes" / "acdc.py", *arguments, **client_environment(hub, tmp_path))
     hub.shutdown()
     assert json.loads((tmp_path / "out" / "results.json").read_text())["hardware"]["processes"] == 2
     assert results(tmp_path / "out") == results(reference)
     assert len(hub.messages) == 1 and len(hub.files("me/roads")) == 3 and b"mIoU" in hub.files("me/roads")["README.md"]
+
+
+@pytest.mark.parametrize("source", ["folder", "Hub"])
+def test_a_model_with_only_pickled_weights_runs_and_its_bank_reloads(roads, tmp_path, source):
+    hub, files = Hub(), saved_legacy(tmp_path / "model").iterdir()
+    hub.commit("org/legacy", {path.name: path.read_bytes() for path in files})
+    model, out = "org/legacy" if source == "Hub" else tmp_path / "model", tmp_path / "out"
+    arguments = ("--data", roads / "acdc", "--model", model, "--rounds", 1, "--output", out)
+    python(ROOT / "recipes" / "acdc.py", *arguments, **client_environment(hub, tmp_path / "first"))
+    reload = "import sys, hf_swiftta; print(len(hf_swiftta.SwiTTAWrapper.from_pretrained(sys.argv[1]).experts))"
+    assert int(python("-c", reload, out / "bank", **client_environment(hub, tmp_path / "second"))) > 0
+    hub.shutdown()
+
+
+def test_the_fleet_recipe_scores_each_site_and_their_merged_bank(roads, tmp_path, capsys):
+    recipe("fleet.py", "--data", roads / "acdc", "--model", roads / "model", "--rounds", 2, "--output", tmp_path)
+    lines = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    experts = {cells[0].strip(): int(cells[1]) for cells in lines[2:]}
+    assert experts["unadapted"] == 0 < experts["north"] < experts["merged"] <= experts["north"] + experts["south"]
 
 
 def test_the_papers_protocol(roads, tmp_path):

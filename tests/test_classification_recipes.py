@@ -68,7 +68,7 @@ def test_a_run_leaves_tables_plots_and_a_bank(root, reference):
 
 
 def test_two_processes_give_the_results_of_one(root, reference, tmp_path):
-    two_processes("imagenet_c.py", *flags(root, tmp_path))
+    two_processes(ROOT / "recipes" / "imagenet_c.py", *flags(root, tmp_path))
     assert json.loads((tmp_path / "results.json").read_text())["hardware"]["processes"] == 2
     assert runs(tmp_path) == runs(reference) and answers(tmp_path) == answers(reference)
 

@@ -15,9 +15,10 @@ OWN_CARD = b"---\nlicense: mit\ntags: [docks]\n---\n# Our cameras\n\nWritten by 
 def story(tmp_path_factory):
     scratch, hub = tmp_path_factory.mktemp("hub"), Hub()
 
-    def publish(name, kind, seed=0):
+    def publish(name, kind, seed=0, ref="main"):
         folder = saved_base(scratch / f"{name}{seed or ''}", kind, seed=seed)
-        return hub.commit(f"org/{name}", {path.name: path.read_bytes() for path in folder.iterdir()})
+        (folder / "README.md").write_bytes(OWN_CARD)
+        return hub.commit(f"org/{name}", {path.name: path.read_bytes() for path in folder.iterdir()}, ref)
 
     def client(step, home, **more):
         variables = client_environment(hub, scratch / home) | more
@@ -25,8 +26,10 @@ def story(tmp_path_factory):
 
     commit = publish("vit", "vit")
     publish("segformer", "segformer"), publish("resnet", "resnet"), publish("other-vit", "vit", seed=1)
+    publish("vit", "vit", seed=3, ref="old")
     hub.commit("me/vit-bank", {"README.md": OWN_CARD})
     pushed = client("push", "writer")
+    pushed["beside its base"] = hub.files("org/segformer")
     publish("segformer", "segformer", seed=2)  # the base moves on, and the bank must stay with its commit
     (scratch / "card.md").write_bytes(hub.files("me/vit-bank")["README.md"])
     pulled, offline = client("pull", "replica"), client("offline", "replica", HF_HUB_OFFLINE="1")
@@ -50,7 +53,7 @@ def test_a_repository_holds_one_bank_and_nothing_private(story, repo):
 
 
 def test_a_push_is_one_commit(story):
-    assert len(story.hub.messages) == 10 and "second vit" in story.hub.messages and story.pushed["command"] == 0
+    assert len(story.hub.messages) == 11 and "second vit" in story.hub.messages and story.pushed["command"] == 0
     assert json.loads(story.hub.files("me/vit-bank")["swiftta_config.json"])["base"]["origin"]["commit"] == story.commit
 
 
@@ -78,6 +81,19 @@ def test_failures_are_explained_and_lose_nothing(story):
         assert "500" in message and "try again" in message
     assert "another base model" in pulled["wrong base"]
     assert pushed["unchanged"] and pushed["good token"] is None
+
+
+def test_a_private_push_never_lands_in_a_public_repository(story):
+    assert "Nothing was uploaded" in story.pushed["public"]
+
+
+def test_a_push_leaves_the_base_models_own_card(story):
+    files = story.pushed["beside its base"]
+    assert files["README.md"] == OWN_CARD and {"swiftta_config.json", "model.safetensors"} < files.keys()
+
+
+def test_a_model_loaded_by_hand_at_a_revision_gives_a_bank_that_loads_elsewhere(story):
+    assert story.pulled["by hand"]
 
 
 def test_offline_mode(story):

@@ -41,11 +41,11 @@ def test_exif_rotation(tmp_path):
 def test_unreadable_files_are_named(tmp_path, monkeypatch):
     pictures(clean(1))[0].save(tmp_path / "whole.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:300])
-    Image.fromarray(np.zeros((4, 4), np.float32)).save(tmp_path / "float.tif")
+    Image.fromarray(np.full((4, 4), 3000, np.float32)).save(tmp_path / "float.tif")
     for name, cause in (("cut.png", "truncated"), ("float.tif", "no known range")):
         with pytest.raises(ValueError, match=f"{name}.*{cause}"):
             images.load_image(tmp_path / name)
-    monkeypatch.setattr(images, "MAX_PIXELS", 100)
+    monkeypatch.setattr("hf_swiftta.media.picture.MAX_PIXELS", 100)
     with pytest.raises(ValueError, match="32 x 32"):
         images.load_image(tmp_path / "whole.png")
 

@@ -1,5 +1,6 @@
 """Tiny models and synthetic domains, shared by the tests."""
 
+import json
 import os
 import runpy
 import socket
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -95,6 +97,19 @@ def saved_base(folder, kind="vit", **arguments):
     return folder
 
 
+def saved_legacy(folder):
+    """A SegFormer as NVIDIA published theirs."""
+    model = base("segformer")
+    model.save_pretrained(folder)
+    weights = folder / "model.safetensors"  # under the names of the published files
+    torch.save(safetensors.torch.load_file(weights), folder / "pytorch_model.bin")
+    weights.unlink()
+    settings = {"feature_extractor_type": "SegformerFeatureExtractor", "reduce_labels": False, "resample": 2}
+    settings |= {"do_normalize": True, "do_resize": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": SIDE}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
 def clean(count, seed=0, size=(SIDE, SIDE)):
     coarse = torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
     return 0.3 * torch.nn.functional.interpolate(coarse, size, mode="bilinear")
@@ -168,9 +183,9 @@ def recipe(name, *arguments):
         runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
 
 
-def two_processes(name, *arguments, **variables):
+def two_processes(*arguments, **variables):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = ("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port)
-    python(*launch, ROOT / "recipes" / name, *arguments, ACCELERATE_USE_CPU="true", **variables)
+    python(*launch, *arguments, ACCELERATE_USE_CPU="true", **variables)

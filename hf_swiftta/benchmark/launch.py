@@ -18,7 +18,7 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
 from ..cli.arguments import field_value
-from ..hub import folder, remote
+from ..hub import disk, folder, remote
 from ..hub.format import Package
 
 _PACKAGES = ("hf-swiftta", "torch", "transformers", "accelerate", "datasets", "evaluate", "pillow", "numpy")
@@ -117,8 +117,8 @@ def write_run(
         },
     }
     text = json.dumps(run | dict(results), indent=2, default=str, allow_nan=False)
-    folder.write_atomically(args.output / "results.json", (text + "\n").encode())
-    folder.write_atomically(args.output / "report.md", (report + "\n").encode())
+    disk.write_atomically(args.output / "results.json", (text + "\n").encode())
+    disk.write_atomically(args.output / "report.md", (report + "\n").encode())
 
 
 def run(main: Callable[[], None]) -> None:

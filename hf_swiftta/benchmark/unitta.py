@@ -20,7 +20,7 @@ from tqdm import tqdm
 from ..backbones import backbone_for
 from ..cli.arguments import positive, share
 from ..config import SwiTTAConfig
-from ..hub import folder
+from ..hub import disk, folder
 from ..media.images import batched
 from ..media.processors import preprocess
 from ..wrapper import SwiTTAWrapper
@@ -218,7 +218,7 @@ class Benchmark:
             (place / name).mkdir(parents=True, exist_ok=True)
             if isinstance(method, methods.SwiTTA):
                 method.save(place / name)
-            folder.write_atomically(place / name / _TRACE, safetensors.torch.save(trace))
+            disk.write_atomically(place / name / _TRACE, safetensors.torch.save(trace))
 
     def _report(self, traces: Mapping[str, Trace], bank: Any) -> None:
         args, outcomes = self.args, []

@@ -29,7 +29,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="swiftta", description="Test-time adaptation for Hugging Face vision models.")
+    top: argparse.ArgumentParser = _Parser(
+        prog="swiftta", description="Test-time adaptation for Hugging Face vision models."
+    )
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 

@@ -105,7 +105,7 @@ class Place:
         """
         if self.commit is None or options.get("use_safetensors"):
             return None
-        names = _PICKLED if options.get("use_safetensors") is False else _SAFETENSORS + _PICKLED
+        names: tuple[str, ...] = _PICKLED if options.get("use_safetensors") is False else _SAFETENSORS + _PICKLED
         if variant := options.get("variant"):
             names = tuple("{0}.{2}.{1}".format(*name.rsplit(".", 1), variant) for name in names)
         path = self._first_of(*names)

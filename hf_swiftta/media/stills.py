@@ -143,7 +143,7 @@ def from_caller(image: Any, side: int | None) -> Picture:
             "A PIL image has several frames, and only its present one is read. Pass its path or its bytes for all.",
             stacklevel=2,
         )
-    if reduction(*image.size, side) > 1 and getattr(image, "fp", None) and image.tell() == 0:
+    if reduction(image.width, image.height, side) > 1 and getattr(image, "fp", None) and image.tell() == 0:
         again = open_image(image.fp)
         if (again.size, again.mode, again.tile) == (image.size, image.mode, image.tile):
             return from_pillow(again, side, draft=True)

@@ -30,7 +30,7 @@ class Tiff(Reader):
         with opened(content) as file, tifffile.TiffFile(file, name="") as tiff:
             for place in range(len(tiff.pages)):
                 try:
-                    page = tiff.pages.get(place)
+                    page: Any = tiff.pages.get(place)
                     wanted = not (page.is_reduced or page.is_mask)
                 except (tifffile.TiffFileError, struct.error):  # reading it will say so
                     wanted = True

@@ -204,7 +204,7 @@ def upright(frame: av.VideoFrame, aspect: Fraction | None = None) -> Picture:
     if width != frame.width:
         values = changed(values, lambda image: image.resize((width, image.height), Image.Resampling.BICUBIC))
     # `frame.side_data` would tie the frame in a cycle, and keep it until the next collection.
-    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is not None:
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is not None:  # type: ignore[call-arg]
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if a * d < b * c:
             values, a, b = values[:, ::-1], -a, -b
