@@ -195,11 +195,12 @@ def test_a_lost_packet_costs_only_the_frames_up_to_the_next_key_frame(tmp_path, 
     with av.open(str(path)) as container:
         packet = list(container.demux(video=0))[15]
     data = path.read_bytes()
-    start = data.index(bytes(packet)[-12:], packet.pos) + 12 - packet.size
-    path.write_bytes(data[:start] + bytes(packet.size) + data[start + packet.size :])
+    end = data.index(bytes(packet)[-12:], packet.pos) + 12
+    start = end - (188 if suffix == "ts" else packet.size)  # a transport stream loses its own packets
+    path.write_bytes(data[:start] + bytes(end - start) + data[end:])
     frames = list(read_frames(path, skip=told.append))
     assert told and {*range(15), *range(20, 30)} <= {level(frame) for frame in frames}
-    assert frames[-1].number == 29
+    assert frames[-1].number == 29 - (suffix == "ts")
 
 
 @pytest.mark.parametrize("kind", ["mp4", "mkv", "TIFF", "GIF"])
@@ -224,7 +225,7 @@ def test_a_file_that_is_cut_short_gives_its_first_frames_and_says_so(tmp_path, k
     ],
 )
 def test_names_are_in_a_persons_order(names):
-    assert sorted(reversed(names), key=natural_order) == names
+    assert sorted(names[::-1], key=natural_order) == names
 
 
 def test_links_give_each_file_once(tmp_path):

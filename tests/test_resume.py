@@ -6,12 +6,27 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
-from cameras import PASSWORD, Server, mjpeg
+from cameras import PASSWORD, Server, mjpeg, until
 from commands import Page, swiftta, write_video
-from tiny import clean, mixed, noisy, pattern, picture_folder, pictures, python, saved_base, tinted, two_processes
+from tiny import (
+    clean,
+    environment,
+    free_port,
+    mixed,
+    noisy,
+    pattern,
+    picture_folder,
+    pictures,
+    python,
+    saved_base,
+    tinted,
+    two_processes,
+)
 
 from hf_swiftta import SwiTTAWrapper
 
@@ -25,7 +40,7 @@ def site(tmp_path_factory):
     for kind in ("vit", "segformer"):
         assert swiftta("calibrate", saved_base(root / f"{kind}-base", kind), source, "-o", root / kind) == 0
     picture_folder(root / "gate", torch.cat([noisy(24), tinted(24)]))
-    picture_folder(root / "dock", torch.cat([pattern(24, 1, 3), noisy(24, 1)]))
+    picture_folder(root / "dock", torch.cat([pattern(24, 1, 1), noisy(24, 1)]))
     (picture_folder(root / "short", noisy(14)) / "frame5.png").write_bytes(b"damaged")
     write_video(root / "yard.mp4", tinted(7))
     return root
@@ -172,12 +187,36 @@ def test_two_processes_end_with_the_bank_that_merge_makes(site, tmp_path, capsys
     assert "dock" in Page(tmp_path / "both" / "report.html").text
 
 
+def test_machines_that_share_no_files_stop_together_and_resume(site, tmp_path):
+    long = picture_folder(tmp_path / "long", noisy(80))
+    command = [sys.executable, "-m", "hf_swiftta", "run", site / "segformer", site / "yard.mp4", long, "--resume"]
+
+    def machines():
+        meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        return [
+            subprocess.Popen([*command, "-o", tmp_path / rank], env=environment(RANK=rank, **meeting)) for rank in "01"
+        ]
+
+    first, second = machines()
+    until(lambda: (tmp_path / "1" / "masks" / "long" / "frame12.png").exists())
+    second.terminate()
+    assert (first.wait(120), second.wait(120)) == (143, 0) and 13 <= len(rows(tmp_path / "0")) < 87
+    assert [machine.wait(300) for machine in machines()] == [0, 0]
+    table, bank = rows(tmp_path / "0"), tmp_path / "0" / "bank"
+    assert [int(row["frame"]) for row in table] == [*range(7), *range(80)]
+    assert all((tmp_path / "0" / row["mask"]).exists() for row in table) and not (bank / "swiftta-replaced").exists()
+    assert {row["expert_id"] for row in table} <= {
+        "0",
+        *(str(e.id) for e in SwiTTAWrapper.from_pretrained(bank).experts),
+    }
+
+
 def test_merge_refuses_with_the_reason_and_writes_nothing(site, tmp_path, capsys):
     assert swiftta("calibrate", site / "vit-base", site / "gate", "-o", tmp_path / "other") == 0
     before = json.loads((tmp_path / "other" / "swiftta_config.json").read_text())
     for other, output, reason in (
         (site / "segformer", "new", "another base model"),
-        (tmp_path / "other", "new", "calibration"),
+        (tmp_path / "other", "new", "calibrated on different images"),
         (site / "vit", "other", "already holds a bank"),
     ):
         assert swiftta("merge", site / "vit", other, "-o", tmp_path / output) == 1

@@ -183,9 +183,13 @@ def recipe(name, *arguments):
         runpy.run_path(str(ROOT / "recipes" / name), run_name="__main__")
 
 
-def two_processes(*arguments, **variables):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def two_processes(*arguments, **variables):
+    port = free_port()
     launch = ("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port)
     python(*launch, *arguments, ACCELERATE_USE_CPU="true", **variables)

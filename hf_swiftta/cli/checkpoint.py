@@ -43,6 +43,7 @@ class Checkpoint:
     def __init__(self, folder: Path, bank: Path) -> None:
         self.folder, self.bank = folder, bank
         self.record, self.pending = folder / "progress.json", folder / "pending.json"
+        self.pooled = folder / "pooled"  # names the merged bank that a run of several processes last wrote
         self._lock = filelock.FileLock(folder / "lock")
 
     def hold(self) -> None:
@@ -91,7 +92,8 @@ class Checkpoint:
 
     def forget(self) -> None:
         """Drop an earlier run's progress."""
-        self.pending.unlink(missing_ok=True)
+        for path in (self.pending, self.pooled):
+            path.unlink(missing_ok=True)
         shutil.rmtree(self.folder / "bank", ignore_errors=True)
 
     def _bank_digest(self) -> str | None:

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..experts.bank import ExpertSummary
+from ..hub import manifest
 from ..hub.disk import write_atomically
 from ..router import SOURCE
+from ..wrapper import SwiTTAWrapper
 from . import report
 from .checkpoint import FOLDER
 from .fleet import Fleet
@@ -60,11 +62,19 @@ def collect(share: Share, fleet: Fleet, ending: str) -> tuple[Tally, list[Feed]]
             file.flush()
             os.fsync(file.fileno())
         if args.mode == "adapt":
-            model.save_pretrained(args.output / "bank")
+            _save(model, args.output / "bank", share.checkpoint.pooled)
         joined.replace(args.output / share.table.path.name)
     in_order = [feeds[index % fleet.size][index // fleet.size] for index in range(len(args.inputs))]
     write_atomically(args.output / PAGE, report.html(whole, in_order, model, args.model, ending))
     return whole, in_order
+
+
+def _save(model: SwiTTAWrapper, bank: Path, note: Path) -> None:
+    """A resumed run goes on from the bank in the `note`, and so need not keep it."""
+    if note.exists():
+        model._lineage.read[str(note)] = note.read_text()
+    model.save_pretrained(bank)
+    write_atomically(note, manifest.read(bank / manifest.NAME).identity.encode())
 
 
 def _heirs(experts: Iterable[ExpertSummary]) -> dict[int, int]:

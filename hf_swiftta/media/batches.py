@@ -44,6 +44,8 @@ def _full(frames: Iterator[Frame], size: int) -> Batches:
 
 def _as_they_come(live: Live, most: int) -> Batches:
     with live:
+        if live.opened() and live.finite:
+            yield from _full(live, most)
         for first in live:
             batch = [first]
             while len(batch) < most and live.waiting():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -85,7 +86,10 @@ class Stills(Reader):
 
 def _places(image: Any) -> list[int]:
     """The frames that are pictures in their own right: not layers, nor the previews and gain maps of a JPEG."""
-    count = 1 if image.format == "PSD" else getattr(image, "n_frames", 1)
+    try:
+        count = 1 if image.format == "PSD" else getattr(image, "n_frames", 1)
+    except (IndexError, OSError, struct.error):  # a GIF that is cut short. Reading the next frame will say so
+        count = image.tell() + 2
     if image.format != "MPO":
         return list(range(count))
     places, first, entries = [0], (image.size, image.mode), image.mpinfo[0xB002]
