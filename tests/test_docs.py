@@ -1,16 +1,22 @@
 """The manual's snippets run, on tiny models that stand in folders named like the real ones."""
 
+import contextlib
 import dataclasses
+import http.client
+import json
 import re
 import runpy
 import shlex
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import ROOT, calibrated, clean, noisy, picture_folder, pictures, saved_base
+import uvicorn
+from cameras import until
+from tiny import ROOT, calibrated, clean, free_port, noisy, picture_folder, pictures, saved_base
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.cli.main import main
@@ -48,16 +54,55 @@ def desk(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/quick-start.md", "docs/deployment.md", "docs/evaluate.md", "docs/api.md"]
+    "name",
+    ["README.md", *(f"docs/{n}.md" for n in ("quick-start", "deployment", "evaluate", "api", "inputs", "command"))],
 )
 def test_a_pages_snippets_run(desk, name):
     names = {}
     for block in blocks(ROOT / name, "python"):
         exec(block, names)
-    assert any(isinstance(value, SwiTTAWrapper) for value in names.values())
-    for command in commands(ROOT / name, "swiftta "):
+    listed = commands(ROOT / name, "swiftta ")
+    assert listed or any(isinstance(value, SwiTTAWrapper) for value in names.values())
+    for command in listed:
         assert main(command[1:]) == 0, command
     torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def service(monkeypatch, mode, seconds):
+    monkeypatch.setenv("MODE", mode)
+    monkeypatch.setenv("SYNC_SECONDS", str(seconds))
+    (source,) = (block for block in blocks(ROOT / "docs/deployment.md", "python") if "FastAPI" in block)
+    exec(source, names := {})
+    server = uvicorn.Server(uvicorn.Config(names["app"], port=free_port(), log_level="warning"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+
+    def ask(path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", server.config.port)
+        connection.request("GET" if body is None else "POST", path, body)
+        with contextlib.closing(connection), connection.getresponse() as reply:
+            return reply.status, json.load(reply)
+
+    try:
+        until(lambda: server.started)
+        yield ask, names["model"]
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def test_the_web_service_learns_saves_and_reloads(desk, monkeypatch):
+    frames = [path.read_bytes() for path in sorted(Path("frames").iterdir())]
+    with service(monkeypatch, "frozen", 0.1) as (replica, _), service(monkeypatch, "adapt", 0.1) as (writer, _):
+        assert replica("/predict/gate", frames[0])[1][0]["expert_id"] == 0
+        assert {writer("/predict/gate", frame)[0] for frame in frames[:24]} == {200}
+        until(lambda: replica("/predict/gate", frames[0])[1][0]["expert_id"] == 1)
+        assert writer("/predict/gate", b"no image")[0] == 400 and writer("/stats")[1]["gate"]["frames"] == 24
+    with service(monkeypatch, "adapt", 3600) as (writer, model):
+        taught = model.experts[0].images
+        writer("/predict/gate", frames[-1])
+    assert SwiTTAWrapper.from_pretrained("site-bank").experts[0].images == taught + 1 > 1
 
 
 def test_the_recipes_take_the_flags_that_the_pages_give_them(monkeypatch):

@@ -1,6 +1,7 @@
 """Files and arrays, as cameras and phones make them, reach the model as they are."""
 
 import io
+import itertools
 import warnings
 from fractions import Fraction
 
@@ -225,7 +226,7 @@ def test_a_file_that_is_cut_short_gives_its_first_frames_and_says_so(tmp_path, k
     ],
 )
 def test_names_are_in_a_persons_order(names):
-    assert sorted(names[::-1], key=natural_order) == names
+    assert all(natural_order(first) < natural_order(second) for first, second in itertools.pairwise(names))
 
 
 def test_links_give_each_file_once(tmp_path):
