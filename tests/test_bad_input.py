@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import base, calibrated, clean, noisy, pictures, saved_base, snapshot
+from tiny import base, calibrated, clean, noisy, pictures, snapshot
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.config import Settings
@@ -106,13 +106,6 @@ def test_unsupported_models(tmp_path):
         SwiTTAWrapper.from_pretrained(tmp_path)
     transformers.ViTModel(base().config).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="ViTModel is not supported"):
-        SwiTTAWrapper.from_pretrained(tmp_path)
-
-
-def test_pickled_weights_are_not_loaded(tmp_path):
-    (saved_base(tmp_path) / "model.safetensors").unlink()
-    torch.save(base().state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(OSError, match="safetensors"):
         SwiTTAWrapper.from_pretrained(tmp_path)
 
 

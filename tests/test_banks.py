@@ -17,6 +17,7 @@ from tiny import ROOT, base, calibrated, mixed, noisy, saved_base, snapshot
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.hub import card, folder, manifest
 from hf_swiftta.hub.fingerprint import Fingerprint
+from hf_swiftta.hub.lineage import Lineage
 from hf_swiftta.hub.migrations import FORMAT_VERSION
 
 
@@ -40,13 +41,13 @@ def test_save_load_and_go_on_is_never_stopping(kind, preset, tmp_path):
         resumed.save_pretrained(tmp_path)
         resumed = load(tmp_path, kind)
     assert snapshot(resumed) == snapshot(steady) and any(expert.steps for expert in steady.experts)
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.glob("[!.]*"))) == 4
 
 
 def test_without_resume_state_a_bank_serves_the_same_and_can_learn(learnt, bank):
     learnt.save_pretrained(bank, resume_state=False)
     loaded = load(bank)
-    assert len(list(bank.iterdir())) == 3 and loaded.experts == learnt.experts
+    assert len(list(bank.glob("[!.]*"))) == 3 and loaded.experts == learnt.experts
     assert torch.equal(loaded(noisy(16, 9)).frame_logits, learnt(noisy(16, 9)).frame_logits)
     assert loaded.experts[0].steps == learnt.experts[0].steps and loaded(noisy(2)).logits.isfinite().all()
 
@@ -157,7 +158,7 @@ def test_bad_tensors_under_a_good_checksum(bank, file, change, message):
     [
         ("*bank-*", lambda data: data[:-9], "bytes, expected"),
         ("*bank-*", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        ("*resume-*", None, "is missing"),
+        ("*bank-*", None, "is missing"),
         ("*.json", lambda data: data[:100], "not valid JSON"),
         ("*.json", lambda data: data.replace(b'"cfa":', b'"cfa": "off", "cfa":'), "'cfa' stands twice"),
         ("*.json", lambda data: data + b" " * manifest.MAX_MANIFEST_BYTES, "the limit is"),
@@ -182,21 +183,22 @@ def test_a_kill_at_any_moment_leaves_the_old_bank_or_the_new(learnt, bank):
     for seed in range(2):
         learnt(noisy(8, seed))
         packages.append(learnt._package(True, None)), states.append(snapshot(learnt))
-    folder.write(bank, packages[0])
+    lineage = Lineage({str(index): package.manifest.identity for index, package in enumerate(packages)})
+    learnt.save_pretrained(bank)
     rng = random.Random(0)
     for _ in range(20):
         if (child := os.fork()) == 0:
             try:
                 for index in range(100_000):
-                    folder.write(bank, packages[index % 2])
+                    folder.write(bank, packages[index % 2], lineage)
             finally:
                 os._exit(1)
         time.sleep(rng.uniform(0.02, 0.1))
         os.kill(child, signal.SIGKILL)
         assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
         assert snapshot(load(bank)) in states
-    learnt.save_pretrained(bank)
-    assert len(list(bank.iterdir())) == 4
+    folder.write(bank, packages[0], lineage)
+    assert len(list(bank.iterdir())) == 5  # with the lock
 
 
 @pytest.mark.parametrize("failing", range(5))
