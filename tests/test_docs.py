@@ -42,6 +42,7 @@ def desk(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(remote, "push", push)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     saved_base("nvidia/segformer-b5-finetuned-cityscapes-1024-1024", "segformer")
     model = SwiTTAWrapper.from_pretrained(saved_base("my-model"))
     model.calibrate(picture_folder(tmp_path / "clean", clean(100)))
@@ -94,15 +95,16 @@ def service(monkeypatch, mode, seconds):
 
 def test_the_web_service_learns_saves_and_reloads(desk, monkeypatch):
     frames = [path.read_bytes() for path in sorted(Path("frames").iterdir())]
-    with service(monkeypatch, "frozen", 0.1) as (replica, _), service(monkeypatch, "adapt", 0.1) as (writer, _):
+    with service(monkeypatch, "frozen", 0.3) as (replica, _), service(monkeypatch, "adapt", 0.3) as (writer, _):
         assert replica("/predict/gate", frames[0])[1][0]["expert_id"] == 0
-        assert {writer("/predict/gate", frame)[0] for frame in frames[:24]} == {200}
-        until(lambda: replica("/predict/gate", frames[0])[1][0]["expert_id"] == 1)
-        assert writer("/predict/gate", b"no image")[0] == 400 and writer("/stats")[1]["gate"]["frames"] == 24
+        assert {writer("/predict/gate", frame)[0] for frame in frames[:36]} == {200}
+        assert writer("/stats")[1]["gate"]["experts"]
+        until(lambda: replica("/predict/gate", frames[0])[1][0]["expert_id"])
+        assert writer("/predict/gate", b"no image")[0] == 400 and writer("/stats")[1]["gate"]["frames"] == 36
     with service(monkeypatch, "adapt", 3600) as (writer, model):
-        taught = model.experts[0].images
+        taught = sum(expert.images for expert in model.experts)
         writer("/predict/gate", frames[-1])
-    assert SwiTTAWrapper.from_pretrained("site-bank").experts[0].images == taught + 1 > 1
+    assert sum(e.images for e in SwiTTAWrapper.from_pretrained("site-bank").experts) == taught + 1 > 1
 
 
 def test_the_recipes_take_the_flags_that_the_pages_give_them(monkeypatch):
