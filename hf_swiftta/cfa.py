@@ -31,7 +31,7 @@ MOST_LEAD = 30.0
 SHARE_MEMORY, SHARE_PRIOR = 500, 1
 # Well under FEW classes, the shares are known well enough to be the prior. Over many, most are still unseen, so the
 # prior is uniform. A chain must still foresee frames better than a guess that follows the shares by LEAST_HEED.
-FEW, LEAST_HEED = 30, 0.5
+FEW, LEAST_HEED = 30, 0.25
 
 
 class Aggregator(ABC):
