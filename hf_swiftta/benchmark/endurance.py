@@ -26,7 +26,7 @@ from ..wrapper import SwiTTAWrapper
 from .memory import peak_memory
 
 SIDE = 32
-SPELL = 4096  # frames of one domain in the endless stream
+HELD, SPELL = 8, 256  # in the endless stream: frames of one scene, and scenes of one domain
 DOMAINS = 48  # more than a bank holds, so that it never stops founding and merging
 
 
@@ -124,10 +124,10 @@ def long_stream(_: Path, count: int) -> str:
 
     def endless() -> Iterator[np.ndarray]:
         for seed in itertools.count():
-            yield from frames(seed * 64 // SPELL % DOMAINS, 64, seed)
+            yield from frames(seed % DOMAINS, SPELL, seed).repeat(HELD, 0)
 
     model, process, part, rows = tiny_model(), psutil.Process(), max(1, count // 10), []
-    results = model.predict_stream(endless(), batch_size=16)
+    results = model.predict_stream(endless(), batch_size=64)
     for done in range(part, count + 1, part):
         began = time.process_time()
         served = sum(1 for _ in itertools.islice(results, part))
