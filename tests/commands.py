@@ -1,5 +1,6 @@
 """What the tests of the command and of the recipes share."""
 
+import csv
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -14,6 +15,11 @@ ALARM = "It gives one answer, <script>, to everything."
 
 def swiftta(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def rows(folder):
+    with open(folder / "predictions.csv", newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 class Page(HTMLParser):

@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import signal
@@ -6,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from commands import ALARM, Page, raise_alarms, swiftta, write_video
+from commands import ALARM, Page, raise_alarms, rows, swiftta, write_video
 from PIL import Image
 from tiny import clean, mixed, noisy, picture_folder, pictures, saved_base, tinted
 
@@ -26,11 +25,6 @@ def banks(tmp_path_factory):
 @pytest.fixture
 def frames(tmp_path):
     return picture_folder(tmp_path / "frames", torch.cat([noisy(24), tinted(24)]))
-
-
-def rows(folder):
-    with open(folder / "predictions.csv", newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def test_run_on_a_folder_is_predict(banks, frames, tmp_path, capsys):

@@ -224,6 +224,13 @@ def test_videos_and_a_clip_column_are_clips(model, tmp_path):
     assert model.evaluate(tmp_path / "clips.csv")["scenes"] == 3
 
 
+def test_a_tables_domain_is_one_however_it_is_typed(model, tmp_path):
+    picture_folder(tmp_path, clean(4))
+    rows = [f"frame{index}.png,0,{domain}" for index, domain in enumerate(["Night", "NIGHT", "night.", "fog"])]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,domain", *rows]))
+    assert set(model.evaluate(tmp_path / "labels.csv")["domains"]) == {"Night", "fog"}
+
+
 def test_a_segmenter_is_scored_by_miou(root, segmenter, tmp_path):
     import datasets
 

@@ -1,6 +1,5 @@
 """`swiftta run` that is stopped, killed, given several inputs or shared among processes; and `swiftta merge`."""
 
-import csv
 import itertools
 import json
 import os
@@ -12,7 +11,7 @@ import sys
 import pytest
 import torch
 from cameras import PASSWORD, Server, mjpeg, until
-from commands import Page, swiftta, write_video
+from commands import Page, rows, swiftta, write_video
 from tiny import (
     clean,
     environment,
@@ -44,11 +43,6 @@ def site(tmp_path_factory):
     (picture_folder(root / "short", noisy(14)) / "frame5.png").write_bytes(b"damaged")
     write_video(root / "yard.mp4", tinted(7))
     return root
-
-
-def rows(folder):
-    with open(folder / "predictions.csv", newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def written(folder):

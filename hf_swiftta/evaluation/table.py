@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,7 @@ def read_table(path: Path, truth: ClassNames | MaskReader) -> list[Sample]:
     places, playhead = columns(header, role, path), Playhead()
     samples: list[Sample] = []
     lines: dict[Path, int] = {}
+    domains: dict[str, str] = {}  # each as it was first spelt
     for line, row in rows:
         if row[: len(header)] == header:  # two tables, one pasted below the other
             continue
@@ -46,7 +48,9 @@ def read_table(path: Path, truth: ClassNames | MaskReader) -> list[Sample]:
         if lines.setdefault(file, line) != line:
             raise ValueError(f"{where}: {cells['file']} is on line {lines[file]} as well. List each file once.")
         name = cells["file"].replace("\\", "/")
-        found = partial(samples_in, file, name, playhead, domain=cells.get("domain"), clip=cells.get("clip") or None)
+        if domain := cells.get("domain"):
+            domain = domains.setdefault(unicodedata.normalize("NFKC", domain).casefold().rstrip("."), domain)
+        found = partial(samples_in, file, name, playhead, domain=domain, clip=cells.get("clip") or None)
         if isinstance(truth, ClassNames):
             samples += found(truth.find(cells["label"], where))
         elif len(pictures := list(found())) > 1:
