@@ -19,8 +19,10 @@ from .scenes import News, Scenes
 from .statistics import SourceSpace, running_mean
 
 SOURCE = 0
-MEMORY = 192  # recent scenes among which new domains are sought
-SPLIT_EVERY = 8  # an expert is checked for holding two domains after this many scenes
+SEARCHED = 192  # recent scenes among which new domains are sought
+# More are remembered, as far as they fit: among a dozen domains, it takes MOST_SCENES to hold an expert's SPLIT_SAMPLE.
+MOST_SCENES, MOST_BYTES = 768, 1_000_000
+SPLIT_EVERY, SPLIT_SAMPLE = 8, 64  # after so many scenes, so many of an expert's are checked for holding two domains
 LIVE = 3  # changes that one scene must have shown to found an expert. A frozen picture or colour bars show none
 LIFT = 3  # the distance, in radii, between a frame that the exposure corrected and its like that needed none
 # A model is troubled if its doubt, 1 less its mean top score, passes so many times that on clean images by the margin.
@@ -30,6 +32,11 @@ MILD = 1.0  # the distance of the median clean image
 MERGE_WEIGHT = 50  # in a merge, no expert weighs more than this many scenes
 
 
+def memory(width: int) -> int:
+    """How many scenes are remembered, if a point has so many values."""
+    return max(SEARCHED, min(MOST_SCENES, MOST_BYTES // (4 * width)))
+
+
 @dataclass(frozen=True)
 class Domains:
     """What the router knows. Row 0 is the source, at the origin."""
@@ -37,8 +44,8 @@ class Domains:
     ids: tuple[int, ...]
     counts: tuple[int, ...]
     centroids: Tensor  # (1 + experts, D + 1)
-    recent: Tensor  # (up to MEMORY, D + 1): one point a scene, the one seen last at the end
-    recent_distances: Tensor  # (up to MEMORY,): to the nearest centroid
+    recent: Tensor  # (up to `memory`, D + 1): one point a scene, the one seen last at the end
+    recent_distances: Tensor  # (as many,): to the nearest centroid
     next_id: int
     scenes: Scenes = field(default_factory=Scenes.none)  # the last of `recent`, which frames may yet continue
     scores: tuple[float, ...] = ()  # the base model's top scores on the last scenes that it served as clean
@@ -56,7 +63,7 @@ class Domains:
         return bool(self.centroids[self.ids.index(expert_id), -1] > 0)
 
     def without(self, expert_id: int) -> Domains:
-        draft = Draft(self, MEMORY)
+        draft = Draft(self, len(self.ids))
         draft.remove(self.ids.index(expert_id))
         return draft.finish()
 
@@ -123,6 +130,10 @@ class Draft:
     def recent_to_centroids(self) -> Tensor:
         return torch.cdist(self.recent, self.centroids).square()
 
+    def nearest_to(self, row: int, points: Tensor) -> Tensor:
+        """Those of the points, (N, D), whose nearest centroid is this one."""
+        return points[torch.cdist(points, self.centroids).argmin(1) == row]
+
     def remember(self, point: Tensor, distance: Tensor, outline: Tensor, criterion: Criterion) -> News:
         """Note a frame. Its scene is then the last of `recent`, which holds each scene's first point.
 
@@ -132,8 +143,9 @@ class Draft:
         scene = self.scenes.find(outline, criterion.within_content(self.recent[closed:], point))
         self.scenes, news = self.scenes.after(outline, scene)
         if scene is None or news == News.SCENE:
-            self.recent = torch.cat([self.recent[1 - MEMORY :], point[None]])
-            self.recent_distances = torch.cat([self.recent_distances[1 - MEMORY :], distance[None]])
+            kept = slice(1 - memory(len(point)), None)
+            self.recent = torch.cat([self.recent[kept], point[None]])
+            self.recent_distances = torch.cat([self.recent_distances[kept], distance[None]])
         elif (row := closed + scene) < len(self.recent) - 1:
             order = [*range(row), *range(row + 1, len(self.recent)), row]
             self.recent, self.recent_distances = self.recent[order], self.recent_distances[order]
@@ -279,14 +291,14 @@ class GroupRouter(Router):
 
     def _group(self, draft: Draft) -> tuple[Tensor, int] | None:
         """The centre of some scenes that are a domain of their own, and their number."""
-        group = self.criterion.new_domain(draft.recent, draft.recent_distances, draft.centroids)
+        searched = draft.recent[-SEARCHED:]
+        group = self.criterion.new_domain(searched, draft.recent_distances[-SEARCHED:], draft.centroids)
         if group is not None:
             mild = self.clean_score is not None and group.mean(0).square().sum() < MILD
             return None if mild and not self._troubled(draft) else (group.mean(0), len(group))
         if len(draft.scores) < FAINT_GROUP or not self._troubled(draft):
             return None
-        unclaimed = draft.recent[draft.recent_to_centroids().argmin(1) == SOURCE]
-        centre = self.criterion.faint_domain(unclaimed, draft.centroids)
+        centre = self.criterion.faint_domain(draft.nearest_to(SOURCE, searched), draft.centroids)
         return None if centre is None else (centre, FAINT_GROUP)
 
     def _troubled(self, draft: Draft) -> bool:
@@ -321,7 +333,7 @@ class GroupRouter(Router):
             draft.follow(row, point, self.settings.router_momentum)
 
     def _split(self, draft: Draft, row: int) -> None:
-        halves = self.criterion.two_domains(draft.recent[draft.recent_to_centroids().argmin(1) == row])
+        halves = self.criterion.two_domains(draft.nearest_to(row, draft.recent)[-SPLIT_SAMPLE:])
         # Splitting never forces a merge, which could undo it at once.
         if halves is not None and len(draft.ids) <= draft.capacity:
             larger, smaller = halves

@@ -51,12 +51,11 @@ def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
     from dataclasses import replace
 
     from hf_swiftta.experts.bank import Bank
-    from hf_swiftta.router import MEMORY, Domains
+    from hf_swiftta.router import Domains, memory
 
     model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._engine.point_width
-    domains = Domains(
-        tuple(range(17)), (9,) * 17, torch.randn(17, width), torch.randn(MEMORY, width), torch.rand(MEMORY), 17
-    )
+    recent = torch.randn(memory(width), width)
+    domains = Domains(tuple(range(17)), (9,) * 17, torch.randn(17, width), recent, torch.rand(len(recent)), 17)
     bank = Bank(domains, {i: model._engine.learner.new_expert(None) for i in range(1, 17)})
     model._keeper.commit(lambda state: replace(state, bank=bank))
     for resume_state, limit in ((True, 12e6), (False, 4e6)):

@@ -123,6 +123,17 @@ def test_an_expert_between_two_domains_is_split():
     assert purity(routing.ids[60:], (index[60:] // 60).tolist()) > 0.95
 
 
+def test_an_expert_with_a_small_share_of_the_stream_is_split_too():
+    pair = torch.cat([images(30, 1, 0.3), images(30, 2, 0.3)]) + 0.7**0.5 * torch.eye(WIDTH)[0]
+    points, index = images(1200), torch.randperm(60)
+    points[::20] = pair[index]
+    blend = torch.nn.functional.pad(pair.mean(0, keepdim=True), (0, 1))
+    start = Domains((0, 1), (0, 50), torch.cat([0 * blend, blend]), torch.zeros(0, WIDTH + 1), torch.zeros(0), 2)
+    routing = route(points, start)
+    assert [spawn.parent for spawn in routing.spawns] == [1]
+    assert purity(routing.ids[::20][40:], (index[40:] // 30).tolist()) > 0.95
+
+
 def test_an_expert_does_not_follow_a_fading_shift_into_the_source():
     fading = torch.cat([images(30, 0, distance) for distance in np.linspace(2, 0, 30)])
     routing = route(images(200), route(fading).domains)

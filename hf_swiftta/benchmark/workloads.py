@@ -17,7 +17,7 @@ from ..backbones.base import CLASSIFICATION
 from ..config import SwiTTAConfig
 from ..experts.bank import Bank
 from ..experts.course import SMOOTHING_IMAGES, Course
-from ..router import MEMORY, Domains
+from ..router import Domains, memory
 from ..state import State
 from ..wrapper import SwiTTAWrapper
 from .methods.ours import Source
@@ -72,8 +72,8 @@ class Workloads:
         model.mode = "frozen" if kind == "frozen" else "adapt"
         expert = replace(model._engine.learner.new_expert(None), course=_SETTLED if kind == "settled" else Course())
         width, centroids = self.centroids.shape[1], self.centroids[:count]
-        scatter = torch.randn(MEMORY, width, generator=self.generator) / width**0.5
-        recent = centroids[torch.arange(MEMORY) % count] + scatter
+        scatter = torch.randn(memory(width), width, generator=self.generator) / width**0.5
+        recent = centroids[torch.arange(len(scatter)) % count] + scatter
         known = torch.cat([torch.zeros(1, width), centroids])
         domains = Domains(
             tuple(range(count + 1)), (100,) * (count + 1), known, recent, scatter.square().sum(1), count + 1

@@ -25,7 +25,7 @@ from ..experts.learner import Expert, Tensors
 from ..experts.standing import HEARD, WINDOW, Standing
 from ..exposure import Exposure
 from ..grouping import FAINT_GROUP
-from ..router import MEMORY, SOURCE, Domains
+from ..router import SOURCE, Domains, memory
 from ..scenes import OPEN_SCENES, Scenes
 from ..state import State
 from ..statistics import MAX_RANK, SourceSpace
@@ -264,7 +264,7 @@ def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibrati
 
 
 def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> State:
-    remembered = shelf.rows("router.recent", MEMORY)
+    remembered = shelf.rows("router.recent", memory(engine.point_width))
     outlines = shelf.take_rows("router.scenes.outlines", Scenes.none().outlines, min(remembered, OPEN_SCENES))
     domains = replace(
         state.bank.domains,
