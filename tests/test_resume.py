@@ -100,7 +100,9 @@ def test_a_run_that_is_killed_at_any_moment_resumes_to_the_same_files(site, tmp_
 
 
 @pytest.mark.parametrize("mode", ["adapt", "frozen", "disabled"])
-def test_a_hangup_saves_and_the_advice_is_to_resume(site, tmp_path, capsys, mode):
+def test_a_hangup_saves_and_the_advice_is_to_resume(site, tmp_path, capsys, request, mode):
+    outer = signal.signal(signal.SIGHUP, lambda *_: None)  # under nohup it is ignored, which the command respects
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, outer))
     command = ("run", site / "vit", site / "gate", "--mode", mode, "-o")
     assert swiftta(*command, tmp_path / "whole") == 0
     with pytest.MonkeyPatch.context() as patch:
