@@ -54,7 +54,7 @@ class Workloads:
         tiled = self.tiles[domains].repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
         # Each is a scene of its own, with too much contrast for the exposure and too much structure for noise.
         coarse = torch.randn(len(domains), 1, 16, 16, generator=self.generator)
-        scene = 0.5 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
+        scene = 0.8 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
         return (scene + strength * tiled + self._noise(len(domains))).to(self.base.device)
 
     def batch(self, case: str, size: int) -> Tensor:
