@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .config import Settings
-from .scenes import ALIKE, SIDE
+from .routing.scenes import ALIKE, SIDE
 
 #: One context per stream, the least recently used first.
 Contexts = Mapping[str, Tensor]

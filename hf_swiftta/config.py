@@ -6,17 +6,23 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 MAX_EXPERTS = 256
 MAX_STREAMS = 4096
+MAX_SIDE = 8192
 
 _Positive = Annotated[float, Field(gt=0)]
 _Weight = Annotated[float, Field(ge=0)]
 _Share = Annotated[float, Field(gt=0, le=1)]
 _Momentum = Annotated[float, Field(ge=0, lt=1)]
+_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+_Listed = BeforeValidator(lambda value: list(value) if isinstance(value, tuple) else value)
+_Module = Annotated[str, Field(min_length=1, max_length=1000)]
 
+#: Fields that overrule what tracing finds. They stay None unless they are given.
+OVERRIDES = ("target_modules", "router_module", "head_module", "multi_label", "input_size")
 #: Fields that give a bank's tensors their shape or meaning. They are fixed once it has experts.
 STRUCTURAL = (
     "router",
@@ -84,6 +90,12 @@ class SwiTTAConfig:
     cfa_feedback: bool | None = None
     max_streams: Annotated[int, Field(ge=1, le=MAX_STREAMS)] | None = None
 
+    target_modules: Annotated[list[_Module], Field(min_length=1, max_length=10_000), _Listed] | _Module | None = None
+    router_module: _Module | None = None
+    head_module: _Module | None = None
+    multi_label: bool | None = None
+    input_size: Annotated[list[_Side], Field(min_length=2, max_length=2), _Listed] | None = None
+
     @classmethod
     def paper(cls, **changes: Any) -> SwiTTAConfig:
         """The paper's method, with any fields changed. `docs/method.md` lists what it leaves open."""
@@ -92,7 +104,7 @@ class SwiTTAConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A `SwiTTAConfig` with nothing left open: what the parts read. The values here are the default ViT's."""
+    """A `SwiTTAConfig` with nothing left open: what the parts read. The values are a ViT's defaults."""
 
     preset: str = "default"
     router: str = "groups"
@@ -127,41 +139,17 @@ class Settings:
     cfa_protect: float = 0.9
     cfa_feedback: bool = True
     max_streams: int = 256
+    target_modules: list[str] | str | None = None
+    router_module: str | None = None
+    head_module: str | None = None
+    multi_label: bool | None = None
+    input_size: list[int] | None = None
 
     def public(self) -> SwiTTAConfig:
         return SwiTTAConfig(**dataclasses.asdict(self))
-
-
-#: What the paper's method changes for every architecture.
-PAPER: Mapping[str, Any] = {
-    "router": "paper",
-    "router_momentum": 0.95,
-    "exposure": False,
-    "recentre": False,
-    "equaliser": False,
-    "delta_units": "plain",
-    "class_term": False,
-    "statistics_momentum": 0.99,
-    "schedule": "constant",
-    "settle_after": 0,
-    "guard": False,
-    "cfa_protect": 1.0,
-    "cfa_feedback": False,
-}
 
 
 def changed(config: SwiTTAConfig, fields: Mapping[str, Any]) -> SwiTTAConfig:
     if not isinstance(config, SwiTTAConfig):
         raise TypeError(f"config must be a SwiTTAConfig, got {type(config).__name__}.")
     return dataclasses.replace(config, **fields)
-
-
-def resolve(config: SwiTTAConfig, presets: Mapping[str, Mapping[str, Any]]) -> Settings:
-    """Fill the open fields of `config` from an architecture's presets."""
-    chosen = {name: value for name, value in dataclasses.asdict(changed(config, {})).items() if value is not None}
-    settings = Settings(**{**presets[config.preset], **chosen})
-    if not (settings.layer_norms or settings.prompts):
-        raise ValueError("layer_norms=False with prompts=0 leaves an expert nothing to learn. Turn one of them on.")
-    if not (settings.alignment_weight or settings.entropy_weight):
-        raise ValueError("alignment_weight and entropy_weight are both 0, so there is no loss. Raise one of them.")
-    return settings

@@ -1,38 +1,51 @@
-"""The step. It only computes: what it returns is committed by the wrapper."""
+"""The step: expose, route, apply, learn. It only computes: what it returns is committed by the server."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import scenes
-from .backbones.base import CLASSIFICATION, Backbone
-from .calibration import Calibration
 from .config import Settings
 from .experts import depth, lessons
+from .experts.alignment import AcrossImages, WithinImages
 from .experts.bank import Bank
-from .experts.head import Head, Offset
-from .experts.learner import Expert, pupils_of
+from .experts.batch_norm import BatchNormLearner
+from .experts.gradient import GradientLearner
+from .experts.head import Offset, Recentring
+from .experts.learner import Expert, Learner, pupils_of
 from .experts.standing import ANSWER, SCORE, Standing, digest, hearings_of
-from .hooks import Arguments, Taps
+from .hooks import Taps
+from .models.edits import Edit
+from .models.network import Stop
+from .models.targets import Targets
 from .numerics import absurd, finite, full_precision, non_finite_rows
-from .router import ROUTERS, SOURCE, Domains, Router, Routing, Views
+from .routing import scenes
+from .routing.descriptors import describers
+from .routing.router import ROUTERS, SOURCE, Domains, Router, Routing, Views
+from .source import Calibration
 from .statistics import SourceSpace, track
 from .tallies import Route
+from .tasks.base import Batch, Task, rows_of
 
 
 @dataclass(frozen=True)
 class Frames:
     """A batch, as the pixel stage leaves it."""
 
-    pixels: Tensor
+    inputs: Batch
     outlines: Tensor
     empty: list[bool]  # blank, pure noise, or of absurd values
     cut_short: list[bool]
     lifted: list[bool]  # by the exposure
+
+    @property
+    def pixels(self) -> Tensor:
+        return self.inputs["pixel_values"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Step:
-    logits: Tensor
+    outputs: Batch
     routes: list[Route]
     bank: Bank
     outlines: Tensor | None = None
@@ -62,123 +75,98 @@ class Step:
 
 #: Called after a pass with its logits and the beliefs about its images. Returns the experts that learnt, by id.
 Review = Callable[[Tensor, Tensor], dict[int, Expert]]
-#: The plan, what the router saw, and the review and logits of the plan's first group.
-_FirstPass = tuple[Plan, Tensor, Review, Tensor]
+#: Turns a batch's logits and outlines into a better guess at its classes, to learn by.
+InContext = Callable[[Tensor, Tensor], Tensor]
+
+
+class Pass(NamedTuple):
+    rows: list[int]
+    review: Review
+    outputs: Batch
 
 
 class Engine:
-    def __init__(self, backbone: Backbone, settings: Settings) -> None:
-        self.backbone, self.settings = backbone, settings
-        self.learner, self.head = backbone.learner(settings), Head(backbone.heads)
-        self.many_classes = backbone.classes > depth.FEW_CLASSES
-        self.glances = backbone.glances and ROUTERS[settings.router].glances
-        self.point_width = 1 + (backbone.glance_width if self.glances else backbone.descriptor_width)
-        # An equaliser acts before the router's module, so its images must be routed in a pass of their own.
-        self.routes_ahead = self.glances or settings.equaliser
+    def __init__(self, task: Task, targets: Targets, settings: Settings) -> None:
+        self.task, self.network, self.targets, self.settings = task, task.network, targets, settings
+        self.learner, self.head = _learner(task, targets, settings), Recentring(task.network, task.probabilities)
+        self.many_classes = self.network.outputs > depth.FEW_CLASSES
+        self.whole, self.glance = describers(self.network, targets)
+        self.describer = self.glance if ROUTERS[settings.router].glances else self.whole
+        self.point_width = 1 + self.describer.width
+        # An equaliser acts before the router's point, and so may norms that the user chose.
+        acts_early = settings.equaliser or settings.target_modules or settings.router_module
+        self.route_point = None if acts_early else self.describer.point
 
-    def frames(self, calibration: Calibration, pixels: Tensor) -> Frames:
+    def under(self, settings: Settings) -> Engine:
+        return Engine(self.task, self.targets, settings)
+
+    def step(
+        self, calibration: Calibration, bank: Bank, inputs: Batch, learn: bool, in_context: InContext | None = None
+    ) -> Step:
+        """An image takes one forward pass, or two if it is compared with the base model's."""
+        frames = self.frames(calibration, inputs)
+        plan, passes = self._predict(calibration, bank, frames, learn)
+        outputs = _in_order(passes)
+        if learn and (withdrawn := self._overflowed(bank, plan, outputs["logits"])):
+            return self.step(calibration, Bank(bank.domains, {**bank.experts, **withdrawn}), inputs, learn, in_context)
+        logits = finite(outputs["logits"])
+        if learn:
+            with full_precision(logits):
+                beliefs = in_context(logits, frames.outlines) if in_context else logits
+            bank = self._learn(plan, frames, passes, logits, beliefs)
+        return Step(outputs, plan.routes, bank, frames.outlines)
+
+    def frames(self, calibration: Calibration, inputs: Batch) -> Frames:
+        pixels = inputs["pixel_values"]
         with full_precision(pixels):
             outlines, structure = scenes.survey(pixels)
             empty = scenes.blank(pixels) | absurd(pixels) | ((structure < scenes.STATIC) & calibration.pictures)
             cut_short, strength = scenes.cut_short(pixels), torch.zeros(len(pixels))
             if self.settings.exposure and calibration.exposure:
                 pixels, strength = calibration.exposure(pixels, empty)
-        return Frames(pixels, outlines, empty.tolist(), cut_short.tolist(), (strength > 0.5).tolist())
+        flags = empty.tolist(), cut_short.tolist(), (strength > 0.5).tolist()
+        return Frames({**inputs, "pixel_values": pixels}, outlines, *flags)
 
-    def look(self, pixels: Tensor) -> Tensor:
-        """What the router sees."""
-        return self.backbone.glance(pixels) if self.glances else self.backbone.stem(pixels)
+    # Routing and predicting
 
-    def describe(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        """What `look` gave, as descriptors on the host."""
-        with full_precision(pixels):
-            described = (
-                self.backbone.describe_glance(pixels, hidden) if self.glances else self.backbone.describe(hidden)
-            )
-        return finite(described.cpu())
+    def _predict(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> tuple[Plan, list[Pass]]:
+        """One pass, routed as early as it can be. If only some images need a gradient, it starts again as two."""
+        taps, plans, reviews, point = Taps(), list[Plan](), list[Review](), self.route_point
 
-    def finish(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        """The logits, for a caller who has `look(pixels)` already."""
-        return self.backbone.logits(pixels) if self.routes_ahead else self.backbone.resume(pixels, hidden)
+        def route(hidden: Tensor) -> None:
+            if not plans:  # a model may call a module twice
+                plans.append(self.plan(calibration, bank, frames, hidden, learn))
+                if len(plans[0].groups) > 1:
+                    raise Stop
+                reviews.append(self.attach(taps, plans[0], plans[0].groups[0]))
 
-    def step(
-        self,
-        calibration: Calibration,
-        bank: Bank,
-        pixels: Tensor,
-        learn: bool,
-        in_context: Callable[[Tensor, Tensor], Tensor] | None = None,
-    ) -> Step:
-        """Expose, route, predict, then learn and judge. An image takes one forward pass, or two if it is compared.
+        with torch.set_grad_enabled(learn), contextlib.suppress(Stop):
+            if point:
+                point.tap(taps, route)
+            else:
+                route(self.describer.look(frames.inputs))
+            with taps:
+                outputs = self.task.run(frames.inputs)
+        if point:  # Taps refer to themselves through `route`. Left to the cycle collector, they would hold tensors.
+            del taps.before[point.module][0]
+            if not plans:
+                raise self.network.never_calls(point)
+        (plan,) = plans
+        if reviews:
+            return plan, [Pass(plan.groups[0], reviews[0], outputs)]
+        return plan, [self._run(plan, frames, rows, gradient=rows is plan.groups[0]) for rows in plan.groups]
 
-        `in_context` turns the batch's logits and outlines into a better guess at its classes, to learn by.
-        """
-        frames = self.frames(calibration, pixels)
-        with torch.set_grad_enabled(learn):
-            start = self._route_ahead if self.routes_ahead else self._route_within
-            plan, hidden, review, part = start(calibration, bank, frames, learn)
-        reviews, parts, logits = [review], [part], part.detach()
-
-        for rows in plan.groups[1:]:
-            taps = Taps()
-            with torch.no_grad():
-                reviews.append(self.attach(taps, plan, rows))
-                with taps:
-                    parts.append(self.finish(frames.pixels[rows], hidden[rows]))
-                logits = torch.cat(parts)[torch.tensor([*plan.groups[0], *rows]).argsort()]
-        if not learn:
-            return Step(finite(logits), plan.routes, bank, frames.outlines)
-
-        overflowed = {plan.ids[row] for row in non_finite_rows(logits)} & (bank.experts.keys() - bank.pinned)
-        if overflowed and self.settings.guard:  # If the pixels are at fault, the base model fails on them too.
-            withdrawn = {i: replace(bank.get(i), standing=Standing(fault="overflowed")) for i in overflowed}
-            return self.step(calibration, Bank(bank.domains, {**bank.experts, **withdrawn}), pixels, learn, in_context)
-        experts, digests = dict(plan.experts), digest(finite(logits))
-        standings = self._judge(plan, frames, hidden, digests) if self.settings.guard else {}
-        with full_precision(pixels), torch.enable_grad():
-            beliefs = in_context(logits, frames.outlines) if in_context else logits
-            for review, part, rows in zip(reviews, parts, plan.groups, strict=True):
-                experts |= review(part, beliefs[rows] if len(parts) > 1 else beliefs)
-        for i, rows in pupils_of(plan.ids, plan.teaches).items():
-            seen = plan.experts[i].images if experts[i].score else 0
-            score = track(torch.tensor(experts[i].score or 0.0), seen, digests[rows, SCORE], depth.SCORE_MOMENTUM)
-            experts[i] = replace(experts[i], score=float(score))
-            if experts[i].images > (learnt := plan.experts[i].images):
-                experts[i] = replace(experts[i], marks=lessons.after(experts[i].marks, learnt, frames.outlines[rows]))
-        experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
-        routing = plan.routing.scored(digests[:, SCORE].tolist())
-        bank = Bank.after(routing.domains, routing.merges, experts, self.learner)
-        return Step(logits, plan.routes, bank, frames.outlines)
-
-    def _route_ahead(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> _FirstPass:
-        hidden, taps = self.look(frames.pixels), Taps()
-        plan = self.plan(calibration, bank, frames, hidden, learn)
-        review = self.attach(taps, plan, plan.groups[0])
-        with taps:
-            return plan, hidden, review, self.backbone.logits(frames.pixels[plan.groups[0]])
-
-    def _route_within(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> _FirstPass:
-        taps, decided = Taps(), list[tuple[Plan, Tensor, Review]]()
-
-        def route(arguments: Arguments) -> Arguments | None:
-            if decided:  # a module that the model calls twice
-                return None
-            plan = self.plan(calibration, bank, frames, arguments[0], learn)
-            decided.append((plan, arguments[0], self.attach(taps, plan, plan.groups[0])))
-            return (arguments[0][plan.groups[0]], *arguments[1:]) if len(plan.groups) > 1 else None
-
-        taps.before[self.backbone.router_module].append(route)
-        with taps:
-            logits = self.backbone.logits(frames.pixels)
-        # Taps refer to themselves through `route`. Left to the cycle collector, they would hold this pass's tensors.
-        taps.before[self.backbone.router_module].remove(route)
-        return *self.backbone.routed(decided), logits
+    def _run(self, plan: Plan, frames: Frames, rows: list[int], gradient: bool = False) -> Pass:
+        taps = Taps()
+        with torch.set_grad_enabled(gradient):
+            review = self.attach(taps, plan, rows)
+            with taps:
+                return Pass(rows, review, self.task.run(rows_of(frames.inputs, rows)))
 
     def plan(self, calibration: Calibration, bank: Bank, frames: Frames, hidden: Tensor, learn: bool) -> Plan:
-        """Route a batch, given what `look` gives."""
-        views = Views(
-            self.describe(frames.pixels, hidden), frames.outlines, frames.empty, frames.cut_short, frames.lifted
-        )
+        """Route a batch, given what the describer looks at."""
+        descriptors = self.describer.describe(frames.pixels, hidden)
+        views = Views(descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted)
         with full_precision(frames.pixels):
             routing = self.router(calibration).route(bank.domains, views, learn=learn, pinned=bank.pinned)
         experts = bank.serving(routing, self.learner)
@@ -187,7 +175,7 @@ class Engine:
             experts |= {i: self._gauged(calibration, routing.domains, i, experts[i]) for i in present}
         ids = [SOURCE if i in experts and experts[i].standing.fault else i for i in routing.ids]
         teaches = [
-            learn and news >= self.backbone.teaches and expert_id in experts and not experts[expert_id].pinned
+            learn and news >= self.task.teaches and expert_id in experts and not experts[expert_id].pinned
             for expert_id, news in zip(ids, routing.news, strict=True)
         ]
         groups: tuple[list[int], list[int]] = ([], [])
@@ -195,11 +183,42 @@ class Engine:
             groups[not (teaches[row] and self.learner.needs_gradient(experts[expert_id]))].append(row)
         return Plan(calibration, routing, experts, ids, teaches, [rows for rows in groups if rows])
 
+    def router(self, calibration: Calibration) -> Router:
+        kind = ROUTERS[self.settings.router]
+        space = calibration.space if kind.glances else SourceSpace.around(calibration.centre)
+        return kind(space, self.settings, None if self.task.dense else calibration.score)
+
     def _gauged(self, calibration: Calibration, domains: Domains, expert_id: int, expert: Expert) -> Expert:
         """The expert, as deep as its domain calls for."""
         separations = domains.shift(expert_id) / self.settings.separation
         risky = self.many_classes and depth.would_erase_content(expert, separations, domains.lifted(expert_id))
         return replace(expert, shallow=risky or (self.learner.exact and depth.copes(expert, calibration.score)))
+
+    # Applying experts
+
+    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Review:
+        """Make a pass over these rows apply their experts."""
+        ids, teaches = [plan.ids[row] for row in rows], [plan.teaches[row] for row in rows]
+        lesson = self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
+        clean = plan.calibration.head
+        if clean is None or not self._recentres or not plan.experts.keys() & set(ids):
+            return lesson
+        none, biases = Offset(torch.zeros_like(clean)), {i: self._bias(plan.experts.get(i)) for i in set(ids)}
+        read = self.head.attach(taps, torch.stack([biases[i] for i in ids]).to(self.network.device))
+
+        def review(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
+            learnt, pupils = lesson(logits, beliefs), pupils_of(ids, teaches)
+            readings = read(logits) - clean if learnt else clean
+            for i, expert in learnt.items():
+                if expert.offset or not plan.experts[i].offset:  # or the deltas behind these readings were rolled back
+                    learnt[i] = replace(expert, offset=(expert.offset or none).after(readings[pupils[i]]))
+            return learnt
+
+        return review
+
+    @property
+    def _recentres(self) -> bool:
+        return self.settings.recentre and self.network.head.has_slopes
 
     def _bias(self, expert: Expert | None) -> Tensor:
         """What is taken from the head's input."""
@@ -208,33 +227,35 @@ class Engine:
         with full_precision(expert.offset.mean):
             return expert.offset.bias()
 
-    def router(self, calibration: Calibration) -> Router:
-        kind = ROUTERS[self.settings.router]
-        space = calibration.space if kind.glances else SourceSpace.around(calibration.centre)
-        return kind(space, self.settings, calibration.score if self.backbone.task == CLASSIFICATION else None)
+    def fold(self, calibration: Calibration, expert: Expert) -> list[Edit]:
+        """What an expert changes in the base model."""
+        centred = self.head.fold(self._bias(expert)) if expert.offset and self._recentres else []
+        return self.learner.fold(calibration.source, expert) + centred
 
-    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Review:
-        """Make a pass over these rows apply their experts."""
-        ids, teaches = [plan.ids[row] for row in rows], [plan.teaches[row] for row in rows]
-        lesson = self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
-        clean = plan.calibration.head
-        if clean is None or not self.settings.recentre or not plan.experts.keys() & set(ids):
-            return lesson
-        none, biases = Offset(torch.zeros_like(clean)), {i: self._bias(plan.experts.get(i)) for i in set(ids)}
-        read = self.head.attach(taps, torch.stack([biases[i] for i in ids]).to(self.backbone.device))
+    # Learning
 
-        def review(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
-            learnt, pupils = lesson(logits, beliefs), pupils_of(ids, teaches)
-            readings = read(len(ids)) - clean if learnt else clean
-            for i, expert in learnt.items():
-                if expert.offset or not plan.experts[i].offset:  # or the deltas behind these readings were rolled back
-                    learnt[i] = replace(expert, offset=(expert.offset or none).after(readings[pupils[i]]))
-            return learnt
+    def _overflowed(self, bank: Bank, plan: Plan, logits: Tensor) -> dict[int, Expert]:
+        """Experts to withdraw at once. If the pixels are at fault, the base model then fails on them too."""
+        failed = {plan.ids[row] for row in non_finite_rows(logits)} & (bank.experts.keys() - bank.pinned)
+        return {i: replace(bank.get(i), standing=Standing(fault="overflowed")) for i in failed if self.settings.guard}
 
-        return review
+    def _learn(self, plan: Plan, frames: Frames, passes: list[Pass], logits: Tensor, beliefs: Tensor) -> Bank:
+        experts, digests = dict(plan.experts), digest(self.task.scores(logits))
+        standings = self._judge(plan, frames, digests) if self.settings.guard else {}
+        with full_precision(logits), torch.enable_grad():
+            for rows, review, outputs in passes:
+                experts |= review(outputs["logits"], beliefs[rows] if len(passes) > 1 else beliefs)
+        for i, rows in pupils_of(plan.ids, plan.teaches).items():
+            seen = plan.experts[i].images if experts[i].score else 0
+            score = track(torch.tensor(experts[i].score or 0.0), seen, digests[rows, SCORE], depth.SCORE_MOMENTUM)
+            experts[i] = replace(experts[i], score=float(score))
+            if experts[i].images > (learnt := plan.experts[i].images):
+                experts[i] = replace(experts[i], marks=lessons.after(experts[i].marks, learnt, frames.outlines[rows]))
+        experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
+        routing = plan.routing.scored(digests[:, SCORE].tolist())
+        return Bank.after(routing.domains, routing.merges, experts, self.learner)
 
-    @torch.no_grad()
-    def _judge(self, plan: Plan, frames: Frames, hidden: Tensor, digests: Tensor) -> dict[int, Standing]:
+    def _judge(self, plan: Plan, frames: Frames, digests: Tensor) -> dict[int, Standing]:
         """Each expert's standing, once some of its frames have also gone through whichever did not serve them."""
         routed, usual = plan.routing.ids, plan.calibration.answer
         domains = pupils_of(routed, [i in plan.experts and not plan.experts[i].pinned for i in routed])
@@ -242,26 +263,35 @@ class Engine:
         own, base = digests.clone(), digests.clone()
         if heard := [row for rows in due.values() for row in rows]:
             others = [SOURCE if served else i for i, served in zip(routed, plan.ids, strict=True)]
-            taps = Taps()
-            self.attach(taps, replace(plan, ids=others, teaches=[False] * len(others)), heard)
-            with taps:
-                second = digest(self.finish(frames.pixels[heard], hidden[heard])).nan_to_num(0, 0, 0)
-            for row, other in zip(heard, second, strict=True):
+            second = self._run(replace(plan, ids=others, teaches=[False] * len(others)), frames, heard).outputs
+            for row, other in zip(heard, digest(self.task.scores(second["logits"])).nan_to_num(0, 0, 0), strict=True):
                 (own if others[row] else base)[row] = other
-        hearings = hearings_of(own, base, [news >= self.backbone.teaches for news in plan.routing.news])
+        hearings = hearings_of(own, base, [news >= self.task.teaches for news in plan.routing.news])
         return {
             i: plan.experts[i].standing.after(digests[rows, ANSWER], hearings[due[i]], usual)
             for i, rows in domains.items()
         }
 
-    def fold(self, calibration: Calibration, expert: Expert) -> list[tuple[Tensor, Tensor]]:
-        """The base model's tensors that an expert changes, each with its new value."""
-        centred = self.head.fold(self._bias(expert)) if expert.offset and self.settings.recentre else []
-        return self.learner.fold(calibration.source, expert) + centred
-
     def own_calibration(self) -> Calibration | None:
         """What the model itself knows of its source, if that is enough for these settings."""
-        descriptor = self.backbone.source_descriptor()
+        descriptor = self.whole.source_descriptor() if self.targets.statistics else None
         if descriptor is None or ROUTERS[self.settings.router].needs_spread:
             return None
         return Calibration(0, SourceSpace.around(descriptor), descriptor, {})
+
+
+def _learner(task: Task, targets: Targets, settings: Settings) -> Learner:
+    network = task.network
+    if targets.statistics:
+        return BatchNormLearner(targets.norms, network.outputs if task.one_class else None, settings)
+    outlets = [norm.outlet for norm in targets.norms.values()] or network.head.points
+    alignment = WithinImages(outlets) if task.dense else AcrossImages(network)
+    return GradientLearner(network, targets, alignment, task.one_class, settings)
+
+
+def _in_order(passes: list[Pass]) -> Batch:
+    """The passes' outputs as the batch's, detached."""
+    if len(passes) == 1:
+        return {name: tensor.detach() for name, tensor in passes[0].outputs.items()}
+    order = torch.tensor([row for own in passes for row in own.rows]).argsort()
+    return {name: torch.cat([own.outputs[name].detach() for own in passes])[order] for name in passes[0].outputs}

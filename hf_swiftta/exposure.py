@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .numerics import full_precision
-from .scenes import blank
+from .routing.scenes import blank
 from .spectrum import dct_matrix
 
 CUTOFF = 0.005  # of a frame's pixels, at either end, lie outside its range

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
-
-from .media.picture import LARGE
 
 
 @dataclass
@@ -72,31 +67,3 @@ class Segmentation(_Placed):
     mask: np.ndarray[Any, Any]
     expert_id: int
     novel: bool
-
-
-def classification(
-    logits: Tensor, labels: Mapping[int, str], top_k: int, expert_id: int, novel: bool
-) -> Classification:
-    scores, ids = (values.tolist() for values in logits.float().softmax(0).topk(min(top_k, len(logits))))
-    ranked = tuple(LabelScore(labels[index], index, score) for index, score in zip(ids, scores, strict=True))
-    return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, expert_id, novel)
-
-
-def mask_at(logits: Tensor, size: tuple[int, int]) -> Tensor:
-    """Upsample logits, (classes, h, w), to `size` and take the best class, holding one class's plane at a time.
-
-    A very large mask is decided on a coarser grid, which is still far finer than the logits.
-    """
-    if (step := math.ceil(math.sqrt(size[0] * size[1] / LARGE))) > 1:
-        coarse = mask_at(logits, (max(1, size[0] // step), max(1, size[1] // step)))
-        rows, columns = (
-            (2 * torch.arange(new) + 1) * old // (2 * new) for new, old in zip(size, coarse.shape, strict=True)
-        )
-        return coarse[:, columns][rows]
-    best = torch.full(size, -torch.inf, device=logits.device)
-    mask = torch.zeros(size, dtype=torch.uint8 if len(logits) <= 256 else torch.int32, device=logits.device)
-    for index, plane in enumerate(logits.float()):
-        score = torch.nn.functional.interpolate(plane[None, None], size, mode="bilinear", align_corners=False)[0, 0]
-        mask.masked_fill_(score > best, index)
-        torch.maximum(best, score, out=best)
-    return mask.cpu()

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, get_args
 
-from .calibration import Calibration
 from .cfa import Contexts
 from .config import STRUCTURAL, Settings
 from .engine import Engine
 from .experts import merging
 from .experts.bank import Bank
+from .source import Calibration
 from .tallies import Tallies
 
 Mode = Literal["adapt", "frozen", "disabled"]

@@ -24,6 +24,25 @@ def describe(tokens: Tensor) -> Tensor:
     return torch.cat([mean, variance.sqrt()], dim=1)
 
 
+def raw_moments(hidden: Tensor, images: int) -> Tensor:
+    """Each channel's mean and mean square over an image: (images x entries, C, ...) to (images, 2, C)."""
+    hidden = hidden.detach()
+    if hidden.ndim != 4 or len(hidden) != images:
+        hidden = hidden.reshape(images, len(hidden) // images, hidden.shape[1], -1).transpose(1, 2)
+    if hidden.is_contiguous():  # then this spares a copy; for channels-last it is five times slower on a CPU
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        square = torch.linalg.vector_norm(hidden, dim=(2, 3), dtype=wide).square() / hidden[0, 0].numel()
+    else:
+        square = hidden.float().square().mean((2, 3))
+    return torch.stack([hidden.mean((2, 3), dtype=torch.float32), square.float()], dim=1)
+
+
+def standardised(raw: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    """The moments, (images, 2, C), of features once a mean and a variance, each (C,), have normalised them."""
+    first, second = raw.unbind(1)
+    return torch.stack([(first - mean) / variance.sqrt(), (second - mean * (2 * first - mean)) / variance], dim=1)
+
+
 def running_mean(mean: Tensor, value: Tensor, count: int, momentum: float) -> Tensor:
     """Take in the `count`-th value: a plain mean at first, then the moving average of Eq. 7."""
     return torch.lerp(mean, value, max(1 - momentum, 1 / count))

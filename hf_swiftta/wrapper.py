@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
 import logging
 import os
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,56 +13,35 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import cfa, hooks
-from .backbones import backbone_for, take_over
-from .backbones.base import CLASSIFICATION, Backbone
-from .calibration import calibrate
-from .config import SwiTTAConfig, changed, resolve
-from .engine import Engine, Frames, Plan, Step
-from .experts.bank import Bank, ExpertSummary, checked_name
-from .experts.learner import Expert
+from .assembly import engine_for, task_of
+from .config import SwiTTAConfig, changed
+from .evaluation.run import evaluate
+from .experts.bank import ExpertSummary, checked_name
 from .experts.standing import Standing
-from .hooks import Taps
-from .hub import checkpoint, folder, loading, options, origins, placement, preprocessing, rehearsal, remote, shipped
-from .hub.fingerprint import Fingerprint
-from .hub.format import Package, decode, encode
-from .hub.lineage import Lineage
+from .hub import checkpoint, folder, loading, options, placement, preprocessing, remote
+from .hub.binding import Binding
 from .media import processors
 from .media.batches import frame_batches
-from .media.clean import calibration_pixels
-from .media.footage import ImageLike, read_frames
-from .media.images import batched
-from .media.picture import Needs, Picture
-from .numerics import finite
-from .outputs import Classification, Segmentation, SwiTTAOutput, classification, mask_at
-from .router import SOURCE
+from .media.footage import ImageLike
+from .outputs import Classification, Segmentation, SwiTTAOutput
+from .serving import DEFAULT_STREAM, Server, Streams
 from .state import Keeper, Mode, State, checked_mode
-from .tallies import Route
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
 
-_LOG = logging.getLogger("hf_swiftta")
-DEFAULT_STREAM = "default"
-UNADAPTED = Route(SOURCE, False, SOURCE)
 MAX_CALIBRATION_IMAGES = 4096
-Streams = str | Sequence[str] | None
-
-# `transformers.pipeline` works with the wrapper, but logs an error for any class that is not on its list.
-logging.getLogger("transformers.pipelines.base").addFilter(
-    lambda record: not str(record.msg).startswith("The model 'SwiTTAWrapper' is not supported for image-")
-)
 
 
 class SwiTTAWrapper(nn.Module):
-    """Test-time adaptation around a Hugging Face ViT, DeiT or SegFormer, or a CNN with BatchNorm.
+    """Test-time adaptation around an image classifier or a semantic segmenter.
 
     Calling it predicts, then learns. A call either completes or changes nothing, and calls from
     several threads are safe. The base model is frozen and put in eval mode; its weights never change.
 
     Args:
-        model: The base model.
-        config: By default, our best method for this architecture.
+        model: Any module that turns a batch of images into logits. It may be compiled, parallel, or a `PeftModel`.
+        config: By default, our best method for this model.
         image_processor: Needed by `predict`, and by `calibrate` on images.
         mode: `"adapt"`, `"frozen"` or `"disabled"`.
     """
@@ -82,26 +58,20 @@ class SwiTTAWrapper(nn.Module):
         mode: Mode = "adapt",
     ) -> None:
         super().__init__()
+        config = changed(SwiTTAConfig() if config is None else config, {})
+        checked_mode(mode)
         placement.check_model(model)
-        backbone = backbone_for(model)
         if hasattr(image_processor, "data_config"):
             image_processor = processors.from_timm(image_processor.data_config)
         with torch.inference_mode(False):
-            self._engine = Engine(backbone, resolve(SwiTTAConfig() if config is None else config, backbone.presets))
-            self._fingerprint = Fingerprint.of(model)
-            self._keeper = Keeper(self._new_state(image_processor), mode)
-        self._origin, self._origin_is_a_claim, self._lineage = origins.claimed_by(model), True, Lineage()
+            engine = engine_for(task_of(model, config, image_processor), config)
+            self._binding = Binding(model)
+            self._server = Server(
+                engine, Keeper(self._binding.new_state(engine, image_processor), mode), image_processor
+            )
         self.model: Any = model
-        self.image_processor = image_processor
-        take_over(backbone, self._engine.settings.checkpointing)
         self.eval()
-
-    def _new_state(self, image_processor: Any) -> State:
-        engine = self._engine
-        calibration = shipped.calibration_for(
-            engine.backbone, self._fingerprint, processors.settings_of(image_processor)
-        )
-        return State(calibration or engine.own_calibration(), Bank.empty(engine.point_width), {})
+        logging.getLogger("transformers.pipelines.base").addFilter(_not_about_us)
 
     @classmethod
     @torch.inference_mode(False)
@@ -120,7 +90,7 @@ class SwiTTAWrapper(nn.Module):
         local_files_only: bool = False,
         **fields: Any,
     ) -> SwiTTAWrapper:
-        """Load a base model, or a bank together with its base, from a folder or the Hub.
+        """Load a base model, a PEFT adapter, or a bank together with its base, from a folder or the Hub.
 
         Args:
             name_or_path: A Hub id or a folder.
@@ -140,42 +110,36 @@ class SwiTTAWrapper(nn.Module):
         if package is None:
             if base_model is not None:
                 raise ValueError(f"base_model= goes with a bank, but {name_or_path} holds none.")
-            model, origin, processor = place.model(for_base), place.origin, place.image_processor()
-        else:
-            processor = preprocessing.from_settings(package.manifest.image_processor, package.where)
-            model, origin = loading.base_of(package, base_model, for_base, access)
-        if config is None:
-            config = package.manifest.settings.public() if package else SwiTTAConfig()
-        wrapper = cls(model, changed(config, fields), image_processor=processor, mode=mode)
-        wrapper._origin, wrapper._origin_is_a_claim = origin, False
-        if package is not None:
-            wrapper._restore(package)
+            config, model = changed(config or SwiTTAConfig(), fields), place.model(for_base)
+            wrapper = cls(model, config, image_processor=place.image_processor(), mode=mode)
+            wrapper._binding.loaded_from(place.origin)
+            return wrapper
+        config = options.for_bank(package, config, fields)
+        processor = preprocessing.from_settings(package.manifest.image_processor, package.where)
+        model, origin = loading.base_of(package, base_model, for_base, access)
+        # The rest of the config is for the layers that the bank lists, which need not be those chosen by default.
+        tracing = SwiTTAConfig(
+            input_size=config.input_size, head_module=config.head_module, multi_label=config.multi_label
+        )
+        wrapper = cls(model, tracing, image_processor=processor, mode=mode)
+        wrapper._server = wrapper._binding.restored(wrapper._server, package, config, mode)
+        wrapper._binding.loaded_from(origin)
         return wrapper
-
-    def _restore(self, package: Package) -> None:
-        state = self._adopted(self._checked(package))
-        self._keeper.commit(lambda _: state)
-        self._lineage.descend(package, alone=True)
-
-    def _checked(self, package: Package) -> Package:
-        if not package.fingerprint().matches(self._fingerprint):
-            raise origins.mismatch(package.where, package.manifest.base.origin, self.model)
-        return package
-
-    def _decoded(self, package: Package) -> State:
-        """The state in a bank, under the bank's own settings."""
-        return decode(package, Engine(self._engine.backbone, package.manifest.settings))
-
-    def _adopted(self, package: Package) -> State:
-        """The same, under this wrapper's."""
-        return self._decoded(package).carried_over(package.manifest.settings, self._engine.settings, self._keeper.state)
 
     # Calibrating and serving
 
     @property
+    def image_processor(self) -> Any:
+        return self._server.processor
+
+    @image_processor.setter
+    def image_processor(self, processor: Any) -> None:
+        self._server.processor = processor
+
+    @property
     def is_calibrated(self) -> bool:
         """Whether it has source statistics: from `calibrate`, from a bank, or shipped with the package."""
-        return self._keeper.state.calibration is not None
+        return self._server.keeper.state.calibration is not None
 
     @torch.inference_mode(False)
     def calibrate(self, clean: Any, *, reset: bool = False, max_images: int = 512, credit: str | None = None) -> None:
@@ -190,18 +154,7 @@ class SwiTTAWrapper(nn.Module):
         _check_count("max_images", max_images, MAX_CALIBRATION_IMAGES)
         if credit is not None:
             checked_name("credit", credit, 2000)
-        with self._keeper.writing:
-            if self.experts and not reset:
-                raise ValueError(
-                    f"This wrapper has {len(self.experts)} experts, learnt against its present calibration. "
-                    "Pass reset=True to calibrate anew and lose them."
-                )
-            images = calibration_pixels(clean, self._preprocess, self._needs, max_images)
-            backbone = self._engine.backbone
-            batches = map(self._prepare, batched(images, backbone.batch_size))
-            ends = processors.black_and_white(self.image_processor, backbone.channels)
-            calibration = replace(calibrate(backbone, self._engine.learner, batches, ends), credit=credit)
-            self._keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
+        self._server.calibrate(clean, reset, max_images, credit)
 
     def forward(self, pixel_values: Tensor, *, stream: Streams = None) -> SwiTTAOutput:
         """Predict, then learn.
@@ -210,47 +163,9 @@ class SwiTTAWrapper(nn.Module):
             pixel_values: (images, channels, height, width), from the image processor, in the order seen.
             stream: A name, or one an image. Each name has its own CFA context; all share the bank.
         """
-        if torch.compiler.is_compiling() and (frames := self._if_frozen(pixel_values)) is not None:
-            # The network in two graphs, with the router between them.
-            with torch.no_grad():
-                hidden = self._engine.look(frames.pixels)
-                plan, taps = self._plan_frozen(frames, hidden)
-                with taps:
-                    logits = self._engine.finish(frames.pixels, hidden)
-            return self._call(frames.pixels, stream, (plan, logits, frames.outlines))
-        return self._call(pixel_values, stream)
-
-    @torch.compiler.disable
-    def _if_frozen(self, pixel_values: Tensor) -> Frames | None:
-        if self.mode != "frozen":
-            return None
-        return self._engine.frames(self._keeper.state.calibrated(), self._prepare(pixel_values))
-
-    @torch.compiler.disable
-    def _plan_frozen(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps]:
-        state, taps = self._keeper.state, Taps()
-        plan = self._engine.plan(state.calibrated(), state.bank, frames, hidden, learn=False)
-        self._engine.attach(taps, plan, plan.groups[0])
-        return plan, taps
-
-    @torch.compiler.disable
-    @torch.inference_mode(False)
-    def _call(
-        self, pixel_values: Tensor, stream: Streams, done: tuple[Plan, Tensor, Tensor] | None = None
-    ) -> SwiTTAOutput:
-        if done is None:
-            pixels = self._prepare(pixel_values)
-            logits, frames, routes = self._serve([pixels], _streams(stream, len(pixels)), lambda _, row: row)
-        else:
-            frames, routes = list(finite(done[1])), done[0].routes
-            logits = self._commit(frames, routes, [done[2]], _streams(stream, len(frames)), "frozen", None)
-        frame_logits = torch.stack(frames)
-        return SwiTTAOutput(
-            logits=frame_logits.clone() if logits is frames else torch.stack(logits).to(self.device),
-            frame_logits=frame_logits,
-            expert_ids=torch.tensor([route.expert_id for route in routes], device=self.device),
-            novel=torch.tensor([route.novel for route in routes], device=self.device),
-        )
+        if torch.compiler.is_compiling():
+            return self._server.call_compiled(pixel_values, stream)
+        return self._server.call(pixel_values, stream)
 
     @torch.compiler.disable
     @torch.inference_mode(False)
@@ -270,38 +185,10 @@ class SwiTTAWrapper(nn.Module):
             top_k: How many classes a classifier lists.
             batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
         """
-        backbone = self._engine.backbone
-        batch_size = backbone.batch_size if batch_size is None else batch_size
+        batch_size = self._server.engine.task.batch_size if batch_size is None else batch_size
         _check_count("top_k", top_k)
         _check_count("batch_size", batch_size)
-        names = _streams(stream, len(stream) if isinstance(stream, Sequence) and not isinstance(stream, str) else 1)
-        # These grow with the frames, since only reading tells how many a file has.
-        sizes: list[tuple[int, int]] = []
-        places: list[tuple[str, int, float | None]] = []
-        streams: list[str] = []
-
-        def pixels() -> Iterator[Tensor]:
-            for frame, name in zip(read_frames(images, self._needs), itertools.cycle(names or [DEFAULT_STREAM])):
-                sizes.append(frame.size)
-                places.append((frame.source, frame.number, frame.seconds))
-                streams.append(name)
-                yield self._preprocess(frame.picture)
-            if not sizes:
-                raise ValueError("predict() got no images.")
-            _streams(stream, len(sizes))
-
-        batches = map(self._prepare, batched(pixels(), batch_size))
-        if self.task == CLASSIFICATION:
-            logits, _, routes = self._serve(batches, streams, lambda _, logits: logits)
-            return [
-                classification(row, backbone.labels, top_k, route.expert_id, route.novel)._placed(*place)
-                for row, route, place in zip(logits, routes, places, strict=True)
-            ]
-        masks, _, routes = self._serve(batches, streams, lambda index, logits: mask_at(logits, sizes[index]))
-        return [
-            Segmentation(mask.numpy(), route.expert_id, route.novel)._placed(*place)
-            for mask, route, place in zip(masks, routes, places, strict=True)
-        ]
+        return self._server.predict(images, stream, top_k, batch_size)
 
     def predict_stream(
         self, source: Any, *, stream: str | None = None, top_k: int = 5, batch_size: int | None = None
@@ -320,7 +207,7 @@ class SwiTTAWrapper(nn.Module):
         _check_count("top_k", top_k)
         _check_count("batch_size", 1 if batch_size is None else batch_size)
         name = checked_name("A stream's name", DEFAULT_STREAM if stream is None else stream)
-        batches = frame_batches(source, self._needs, batch_size, self._engine.backbone.batch_size)
+        batches = frame_batches(source, self._server.needs, batch_size, self._server.engine.task.batch_size)
 
         def results() -> Generator[Classification | Segmentation, None, None]:
             with closing(batches):
@@ -352,102 +239,26 @@ class SwiTTAWrapper(nn.Module):
             seeds: One run for each, in an order of its own.
             batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
         """
-        from .evaluation.run import evaluate  # it is built on this module
-
         return evaluate(self, data, masks=masks, twins=twins, order=order, seeds=seeds, batch_size=batch_size).results
-
-    def _serve(
-        self, batches: Iterable[Tensor], streams: list[str], keep: Callable[[int, Tensor], Tensor]
-    ) -> tuple[list[Tensor], list[Tensor], list[Route]]:
-        """Run batches and commit once. Returns what `keep` made of each image, after and before CFA, and the routes."""
-        mode, keeper = self.mode, self._keeper
-        frames: list[Tensor] = []
-        routes: list[Route] = []
-        outlines: list[Tensor] = []
-        with keeper.writing if mode == "adapt" else nullcontext():
-            start = keeper.state
-            bank, settings = start.bank, self._engine.settings
-            aggregate = cfa.aggregator(settings) if mode == "adapt" and settings.cfa_feedback else None
-            in_context = aggregate.preview(start.contexts, streams) if aggregate else None
-            for pixels in batches:
-                if mode == "disabled":
-                    with torch.no_grad():
-                        step = Step(self._engine.backbone.logits(pixels), [UNADAPTED] * len(pixels), bank)
-                else:
-                    step = self._engine.step(start.calibrated(), bank, pixels, mode == "adapt", in_context)
-                frames += [keep(index, logits) for index, logits in enumerate(step.logits, start=len(frames))]
-                routes += step.routes
-                outlines += [step.outlines] if step.outlines is not None else []
-                bank = step.bank
-            results = self._commit(frames, routes, outlines, streams, mode, bank if mode == "adapt" else None)
-        _report(start.bank, bank, self._engine.backbone)
-        return results, frames, routes
-
-    def _commit(
-        self,
-        frames: list[Tensor],
-        routes: list[Route],
-        outlines: list[Tensor],
-        streams: list[str],
-        mode: Mode,
-        bank: Bank | None,
-    ) -> list[Tensor]:
-        """Apply CFA, and keep its contexts and the new bank. Returns the frames in context."""
-        aggregate = None if mode == "disabled" else cfa.aggregator(self._engine.settings)
-        on_host = torch.stack(frames).cpu().unbind() if aggregate else ()
-        results = frames
-
-        def advance(state: State) -> State:
-            nonlocal results
-            contexts = state.contexts
-            if aggregate:
-                with torch.autocast("cpu", enabled=False):
-                    results, contexts = aggregate(contexts, on_host, streams, torch.cat(outlines))
-            return State(state.calibration, bank or state.bank, contexts)
-
-        self._keeper.commit(advance)
-        self._keeper.tallies.add(streams, routes, self._engine.settings.max_streams)
-        return results
-
-    @property
-    def _needs(self) -> Needs:
-        return processors.needs_of(self.image_processor, self._engine.backbone.channels)
-
-    def _preprocess(self, image: Picture) -> Tensor:
-        if self.image_processor is None:
-            raise ValueError(
-                "This wrapper has no image processor, so it takes only pixel_values. "
-                "Set model.image_processor, or pass image_processor= when you wrap the model."
-            )
-        return processors.preprocess(self.image_processor, image, self._engine.backbone.channels)
-
-    def _prepare(self, pixels: Tensor) -> Tensor:
-        if self.model.training:
-            self.model.eval()
-        backbone, calibration = self._engine.backbone, self._keeper.state.calibration
-        ends = processors.ends_of(self.image_processor, backbone.channels)
-        if ends is None and calibration and calibration.exposure:
-            ends = torch.stack([calibration.exposure.black, calibration.exposure.white])
-        return backbone.prepare(pixels, processors.output_size(self.image_processor), ends)
 
     # Modes
 
     @property
     def mode(self) -> Mode:
         """`"adapt"`, `"frozen"` or `"disabled"`. Setting it holds for all threads; `.eval()` does not change it."""
-        return self._keeper.mode
+        return self._server.keeper.mode
 
     @mode.setter
     def mode(self, mode: Mode) -> None:
-        self._keeper.shared_mode = checked_mode(mode)
+        self._server.keeper.shared_mode = checked_mode(mode)
 
     def frozen(self) -> AbstractContextManager[None]:
         """In this thread or asyncio task: route, apply experts and CFA, but leave the bank as it is."""
-        return self._keeper.local_mode("frozen")
+        return self._server.keeper.local_mode("frozen")
 
     def disabled(self) -> AbstractContextManager[None]:
         """In this thread or asyncio task: the base model, bit for bit."""
-        return self._keeper.local_mode("disabled")
+        return self._server.keeper.local_mode("disabled")
 
     def train(self, mode: bool = True) -> SwiTTAWrapper:
         """Changes nothing that matters: the base model's dropout stays off."""
@@ -464,7 +275,7 @@ class SwiTTAWrapper(nn.Module):
     @property
     def experts(self) -> tuple[ExpertSummary, ...]:
         """Read-only summaries, the oldest first."""
-        return self._keeper.state.bank.summaries(self._engine.backbone.labels)
+        return self._server.experts
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """What each stream has been served, by its name, as plain data.
@@ -473,63 +284,38 @@ class SwiTTAWrapper(nn.Module):
         has `novel_share`; `experts`, each with `id`, `name` and `share`; and `alarms`, each with its expert's `id`,
         `withdrawn` and `text`.
         """
-        return self._keeper.tallies.report(self.experts)
+        return self._server.keeper.tallies.report(self.experts)
 
     def name_expert(self, expert_id: int, name: str | None) -> None:
         """Give an expert a name, for cards and reports."""
         name = None if name is None else checked_name("An expert's name", name)
-        self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), name=name)))
+        self._server.change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), name=name)))
 
     def pin_expert(self, expert_id: int, pinned: bool = True) -> None:
         """Keep an expert as it is: it serves its domain, even if withdrawn, but does not learn, move or merge."""
         changes: dict[str, Any] = {"pinned": True, "standing": Standing()} if pinned else {"pinned": False}
-        self._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), **changes)))
+        self._server.change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), **changes)))
 
     def drop_expert(self, expert_id: int) -> None:
         """Forget an expert. If its domain comes back, that gets a new one."""
-        self._change_bank(lambda bank: bank.without(expert_id))
+        self._server.change_bank(lambda bank: bank.without(expert_id))
 
-    @torch.inference_mode(False)
-    def _change_bank(self, change: Callable[[Bank], Bank]) -> None:
-        with self._keeper.writing:
-            self._keeper.commit(lambda state: replace(state, bank=change(state.bank)))
-
-    @torch.inference_mode(False)
     def reset(self, *, stream: str | None = None) -> None:
         """Forget all experts and contexts, but keep the calibration. With `stream`, forget that context alone."""
         if stream is None:
-            with self._keeper.writing:
-                self._keeper.commit(lambda state: State(state.calibration, state.bank.emptied(), {}))
+            self._server.change(lambda state: State(state.calibration, state.bank.emptied(), {}))
         else:
             checked_name("A stream's name", stream)
-            self._keeper.commit(
+            self._server.keeper.commit(
                 lambda state: replace(state, contexts={name: c for name, c in state.contexts.items() if name != stream})
             )
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def export_expert(self, expert_id: int) -> Any:
         """A plain copy of the base model with one expert folded in. It has no router and no CFA.
 
         If the expert's frames are dark or faint, the copy corrects their exposure in a hook, which is not saved.
         """
-        state = self._keeper.state
-        folded = self._engine.fold(state.calibrated(), state.bank.get(expert_id))
-        copies: dict[int, Any] = {}
-        exported = copy.deepcopy(self.model, copies)
-        for tensor, value in folded:
-            copies[id(tensor)].copy_(value)
-        hooks.uninstall(exported)
-        exposure = state.calibrated().exposure
-        if exposure and self._engine.settings.exposure and state.bank.domains.lifted(expert_id):
-            exported.register_forward_pre_hook(exposure.hook, with_kwargs=True)
-            warnings.warn(
-                f"Expert {expert_id} serves dark or faint frames, each of which is first corrected. No weights can do "
-                "that, so this copy does it in a hook, which save_pretrained leaves out. For an expert that is "
-                "weights alone, learn the bank with exposure=False.",
-                stacklevel=4,
-            )
-        return exported.requires_grad_()
+        return self._server.export(self.model, expert_id)
 
     # Other banks
 
@@ -553,10 +339,7 @@ class SwiTTAWrapper(nn.Module):
             revision, subfolder, token, cache_dir, local_files_only: As in transformers.
         """
         package = loading.bank_at(bank, revision, subfolder, remote.Access(token, cache_dir, local_files_only))
-        state = self._adopted(self._checked(package))
-        with self._keeper.writing:
-            self._keeper.commit(lambda live: replace(state, contexts=live.contexts))
-            self._lineage.descend(package, alone=True)
+        self._binding.reload(self._server, package)
 
     @torch.inference_mode(False)
     def merge(
@@ -578,18 +361,10 @@ class SwiTTAWrapper(nn.Module):
             revision, subfolder, token, cache_dir, local_files_only: As in transformers.
         """
         if isinstance(bank, SwiTTAWrapper):
-            package = replace(bank._package(True, None), where="the other wrapper")
+            package = replace(bank._binding.package(bank._server), where="the other wrapper")
         else:
             package = loading.bank_at(bank, revision, subfolder, remote.Access(token, cache_dir, local_files_only))
-        other = self._decoded(self._checked(package))
-        with self._keeper.writing:
-            try:
-                state, ids = self._keeper.state.pooled(other, package.manifest.settings, self._engine)
-            except ValueError as error:
-                raise ValueError(f"Cannot merge the bank at {package.where}. {error}") from None
-            self._keeper.commit(lambda live: replace(state, contexts=live.contexts))
-            self._lineage.descend(package, alone=False)
-        return ids
+        return self._binding.merge(self._server, package)
 
     # Saving
 
@@ -609,8 +384,9 @@ class SwiTTAWrapper(nn.Module):
             resume_state: Also save optimisers, pending gradients and contexts, so that learning resumes exactly.
             results: Figures for the card, by name.
         """
-        with self._lineage.saving:
-            folder.write(Path(save_directory).expanduser(), self._to_store(resume_state, results), self._lineage)
+        with self._binding.lineage.saving:
+            package = self._binding.to_store(self._server, resume_state, results)
+            folder.write(Path(save_directory).expanduser(), package, self._binding.lineage)
 
     def push_to_hub(
         self,
@@ -635,7 +411,7 @@ class SwiTTAWrapper(nn.Module):
             private, token, revision, commit_message, create_pr, subfolder: As in huggingface_hub.
         """
         return remote.push(
-            self._to_store(resume_state, results),
+            self._binding.to_store(self._server, resume_state, results),
             repo_id,
             base_model=base_model,
             private=private,
@@ -646,39 +422,14 @@ class SwiTTAWrapper(nn.Module):
             subfolder=subfolder,
         )
 
-    def _to_store(self, resume_state: bool, results: Mapping[str, float] | None) -> Package:
-        if self._origin_is_a_claim:  # checked only now, since that reads the base's files
-            self._origin, self._origin_is_a_claim = origins.traced(self._origin, self.model), False
-        return rehearsal.loadable(self._package(resume_state, results), self._engine)
-
-    def _package(self, resume_state: bool, results: Mapping[str, float] | None) -> Package:
-        return encode(
-            self._keeper.state,
-            self._engine,
-            origin=self._origin,
-            fingerprint=self._fingerprint,
-            image_processor=processors.settings_of(self.image_processor),
-            resume_state=resume_state,
-            results=results or {},
-        )
-
     def get_extra_state(self) -> Tensor:
         """The bank with its resume state, for `state_dict`."""
-        return checkpoint.packed(self._package(True, None) if self.is_calibrated else None)
+        return checkpoint.packed(self._binding.package(self._server) if self.is_calibrated else None)
 
     @torch.inference_mode(False)
     def _load_from_state_dict(self, entries: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """This module's share of `load_state_dict`, its own or a parent's. It comes before the base model's."""
-        with self._keeper.writing:
-            new = checkpoint.Incoming.read(entries, prefix, self.model, self._fingerprint, bool(self.experts))
-            state = self._adopted(new.package) if new.package else None
-            if not new.fingerprint.matches(self._fingerprint):
-                assign = metadata.get("assign_to_params_buffers", False)
-                self.model.load_state_dict(new.weights, strict=False, assign=assign)
-                self._fingerprint, self._origin, self._origin_is_a_claim = new.fingerprint, new.origin, True
-            if not new.keeps_state:
-                self._keeper.commit(lambda _: state or self._new_state(self.image_processor))
-                self._lineage.descend(new.package, alone=True)
+        self._binding.load_entries(self._server, entries, prefix, metadata.get("assign_to_params_buffers", False))
         entries.pop(prefix + checkpoint.KEY, None)
         super()._load_from_state_dict(entries, prefix, metadata, *rest)
 
@@ -687,53 +438,33 @@ class SwiTTAWrapper(nn.Module):
     @property
     def swiftta_config(self) -> SwiTTAConfig:
         """The config in force, with every field filled in."""
-        return self._engine.settings.public()
+        return self._server.engine.settings.public()
 
     @property
     def task(self) -> str:
         """`"image-classification"` or `"image-segmentation"`, as `transformers.pipeline` names them."""
-        return self._engine.backbone.task
+        return self._server.engine.task.name
 
     @property
     def config(self) -> Any:
-        """The base model's config."""
-        return self.model.config
+        """The base model's config. If its class names do not fit the outputs, a copy that numbers them instead."""
+        return self._server.engine.task.host_config()
 
     @property
     def device(self) -> torch.device:
-        return self._engine.backbone.device
+        return self._server.engine.network.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._engine.backbone.dtype
+        return self._server.engine.network.dtype
 
     def can_generate(self) -> bool:
         return False
 
 
-def _report(before: Bank, after: Bank, backbone: Backbone) -> None:
-    """Log what has gone wrong with an expert, once."""
-    for expert_id, expert in after.experts.items():
-        earlier = before.experts.get(expert_id) or Expert({}, {})
-        was, now = earlier.standing, expert.standing
-        if expert.course.rollbacks > earlier.course.rollbacks:
-            _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
-        if now.fault and not was.fault:
-            _LOG.warning("Expert %d was withdrawn: %s", expert_id, now.alarm(backbone.labels))
-        elif now.only_answer not in (None, was.only_answer):
-            _LOG.warning("Expert %d: %s", expert_id, now.alarm(backbone.labels))
-        if was.fault and not now.fault:
-            _LOG.info("Expert %d serves again.", expert_id)
-
-
-def _streams(stream: Streams, images: int) -> list[str]:
-    if stream is None or isinstance(stream, str):
-        stream = [DEFAULT_STREAM if stream is None else stream] * images
-    if not isinstance(stream, Sequence):
-        raise TypeError(f"stream must be a name or a list of names, got {stream!r}.")
-    if len(stream) != images:
-        raise ValueError(f"stream has {len(stream)} names for {images} images. Give one name, or one an image.")
-    return [checked_name("A stream's name", name) for name in stream]
+def _not_about_us(record: logging.LogRecord) -> bool:
+    """`transformers.pipeline` works with the wrapper, but logs an error for any class that is not on its list."""
+    return not str(record.msg).startswith("The model 'SwiTTAWrapper' is not supported for ")
 
 
 def _check_count(name: str, value: int, most: int | None = None) -> None:

@@ -23,7 +23,7 @@ def store(kind):
         for seed in range(4):
             model(mixed(18, seed), stream="a")
         model.name_expert(model.experts[0].id, "first")
-        model._origin = model._origin.model_copy(update={"path": None})
+        model._binding.origin = model._binding.origin.model_copy(update={"path": None})
         model.save_pretrained("bank")
         # What later formats must still answer, frozen, whatever becomes of learning.
         pixels = torch.cat([mixed(6, 30), 0.1 * mixed(2, 31) - 0.8]).half()

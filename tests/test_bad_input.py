@@ -122,7 +122,7 @@ def test_without_calibration_the_error_shows_the_call():
 
 def test_the_smallest_frame_that_segformer_accepts_works():
     model = calibrated("segformer")
-    side = model._engine.backbone.smallest_side
+    side = model._server.engine.network.smallest_side
     assert model(clean(1, size=(side, side))).logits.isfinite().all()
     with pytest.raises(ValueError, match=f"at least {side}"):
         model(clean(1, size=(side - 1, 40)))

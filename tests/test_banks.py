@@ -182,7 +182,7 @@ def test_a_kill_at_any_moment_leaves_the_old_bank_or_the_new(learnt, bank):
     packages, states = [], []
     for seed in range(2):
         learnt(noisy(8, seed))
-        packages.append(learnt._package(True, None)), states.append(snapshot(learnt))
+        packages.append(learnt._binding.package(learnt._server, True, None)), states.append(snapshot(learnt))
     lineage = Lineage({str(index): package.manifest.identity for index, package in enumerate(packages)})
     learnt.save_pretrained(bank)
     rng = random.Random(0)
@@ -255,7 +255,7 @@ def test_a_bank_of_format_1_opens_whole_answers_as_it_did_and_goes_on_learning(k
     assert [(e.id, e.name, e.images, e.steps) for e in model.experts] == [
         (e["id"], e["name"], e["images"], e["steps"]) for e in listed["experts"]
     ]
-    assert list(model._keeper.state.contexts) == listed["streams"]
+    assert list(model._server.keeper.state.contexts) == listed["streams"]
     model.save_pretrained(tmp_path)
     assert manifest.read(tmp_path / manifest.NAME).format_version == FORMAT_VERSION
     for each in (SwiTTAWrapper.from_pretrained(tmp_path, base_model=place / "base", mode="frozen"), model):
@@ -270,9 +270,9 @@ def test_a_bank_of_format_1_opens_whole_answers_as_it_did_and_goes_on_learning(k
 def test_a_bank_of_format_1_takes_a_default_config_and_the_new_stages_once_calibrated():
     model, _ = stored(1, "resnet", config=SwiTTAConfig(cfa="off"))
     faint = 0.05 * mixed(4)
-    assert model.experts and not model._engine.frames(model._keeper.state.calibration, faint).lifted[0]
+    assert model.experts and not model._server.engine.frames(model._server.keeper.state.calibration, faint).lifted[0]
     model.calibrate(mixed(100), reset=True)
-    assert all(model._engine.frames(model._keeper.state.calibration, faint).lifted)
+    assert all(model._server.engine.frames(model._server.keeper.state.calibration, faint).lifted)
 
 
 @pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])

@@ -38,7 +38,7 @@ def naive_coefficients(pixels, height=8, width=8):
 def embedded(model, pixels):
     """What reaches the patch embedding in a frozen call."""
     seen = []
-    handle = model._engine.backbone.patch_projection.register_forward_hook(lambda _, given, __: seen.append(given[0]))
+    handle = model._server.engine.network.patch_projection.register_forward_hook(lambda _, given, __: seen.append(given[0]))
     with model.frozen():
         model(pixels)
     handle.remove()
@@ -46,7 +46,7 @@ def embedded(model, pixels):
 
 
 def offset_of(model, expert_id=1):
-    return model._keeper.state.bank.experts[expert_id].tensors["equaliser"]
+    return model._server.keeper.state.bank.experts[expert_id].tensors["equaliser"]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -113,7 +113,7 @@ def test_images_with_no_expert_are_untouched_beside_those_with_one(no_drawings):
 def test_it_follows_its_domain_when_settled_but_not_when_pinned():
     model = calibrated(router="single", cfa="off", exposure=False, guard=False)
     model(tinted(16))
-    expert = model._keeper.state.bank.experts[1]
+    expert = model._server.keeper.state.bank.experts[1]
     course = replace(expert.course, measured=128, level=1e3, best=1e3, settled=True)
     model._change_bank(lambda bank: bank.with_expert(1, replace(expert, images=10**6, course=course)))
     pinned = copy.deepcopy(model)
@@ -128,7 +128,7 @@ def test_a_rollback_keeps_what_was_measured(no_witness, no_drawings):
     model = calibrated(router="single", cfa="off", class_term=False)
     for seed in range(30):
         model(tinted(8, seed))
-    expert = model._keeper.state.bank.experts[1]
+    expert = model._server.keeper.state.bank.experts[1]
     ruined = {**expert.tensors, "layer_norms": 3 * torch.randn_like(expert.tensors["layer_norms"])}
     model._change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=ruined)))
     for seed in range(30, 50):

@@ -106,5 +106,5 @@ def test_an_export_for_the_night_corrects_its_frames_and_says_that_this_is_not_s
 def test_with_no_processor_black_and_white_are_the_extremes_of_the_calibration():
     model, x = SwiTTAWrapper(base()), mixed(100)
     model.calibrate(x)
-    exposure = model._keeper.state.calibration.exposure
+    exposure = model._server.keeper.state.calibration.exposure
     assert torch.equal(exposure.black, x.amin((0, 2, 3))) and torch.equal(exposure.white, x.amax((0, 2, 3)))

@@ -77,7 +77,7 @@ def test_cuda_learns_under_autocast(kind, dtype):
 
 def test_an_adapted_segformer_does_not_transpose_a_single_frame():
     model, kept = trained("segformer"), []
-    for convolution in model._engine.backbone.convolutions:
+    for convolution in model._server.engine.network.convolutions:
         convolution.register_forward_hook(lambda _, __, output: kept.append(output.stride(1) == 1))
     assert model(noisy(1, 9)).expert_ids.all()
     assert len(kept) == 6 and all(kept)

@@ -85,7 +85,7 @@ def test_a_cnn_that_copes_keeps_to_its_early_statistics():
     changed = []
     for score in (1.0, 0.01):
         model = calibrated("resnet", cfa="off", recentre=False)
-        model._keeper.commit(lambda state, s=score: replace(state, calibration=replace(state.calibration, score=s)))
+        model._server.keeper.commit(lambda state, s=score: replace(state, calibration=replace(state.calibration, score=s)))
         model(noisy(16)), model(noisy(16, 1))
         exported, own = model.export_expert(1).state_dict(), model.model.state_dict()
         changed.append([not torch.allclose(exported[key], own[key]) for key in own if key.endswith("running_mean")])

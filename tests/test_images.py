@@ -79,7 +79,7 @@ def test_every_form_of_clean_data_gives_one_calibration(tmp_path):
         torch.utils.data.DataLoader(labelled, batch_size=6),
     ):
         model.calibrate(form)
-        digests.add(model._package(False, None).manifest.tensors.sha256)
+        digests.add(model._binding.package(model._server, False, None).manifest.tensors.sha256)
     assert len(digests) == 1
 
 

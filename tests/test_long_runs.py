@@ -53,7 +53,7 @@ def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog, no_w
     model = calibrated(kind, router="single", cfa="off", class_term=False, equaliser=False, guard=guard)
     for seed in range(60):
         model(tinted(8, seed))
-    healthy, expert = model.experts[0].gap, model._keeper.state.bank.experts[1]
+    healthy, expert = model.experts[0].gap, model._server.keeper.state.bank.experts[1]
     change(model, 1, tensors={"layer_norms": 3 * torch.randn_like(expert.tensors["layer_norms"])})
     for seed in range(60, 80):
         model(tinted(8, seed))
@@ -83,13 +83,13 @@ def test_only_images_whose_expert_learns_pay_for_a_gradient(kind):
     everyone = copy.deepcopy(model)
     settle(model, 1)
     passes = []
-    last = model._engine.backbone.blocks[-1]
+    last = model._server.engine.network.blocks[-1]
     last.register_forward_hook(lambda _, __, output: passes.append((len(output), output.requires_grad)))
     out = model(x)
     learning = int((out.expert_ids > 1).sum())
     assert passes == [(learning, True), (18 - learning, False)] and 1 in out.expert_ids
     torch.testing.assert_close(out.logits, everyone(x).logits, atol=1e-4, rtol=1e-4)
-    own, theirs = (m._keeper.state.bank.experts[2].resume["moments"] for m in (model, everyone))
+    own, theirs = (m._server.keeper.state.bank.experts[2].resume["moments"] for m in (model, everyone))
     torch.testing.assert_close(own, theirs, atol=1e-4, rtol=1e-4)
 
 
@@ -97,6 +97,6 @@ def test_only_images_whose_expert_learns_pay_for_a_gradient(kind):
 def test_a_frozen_camera_is_served_and_teaches_nothing(kind):
     model, frame = trained(kind, cfa="off"), noisy(1, 9)
     model(frame)
-    before = model.experts, model._package(False, None).files
+    before = model.experts, model._binding.package(model._server, False, None).files
     assert model(frame.expand(40, -1, -1, -1)).expert_ids.all()
-    assert (model.experts, model._package(False, None).files) == before
+    assert (model.experts, model._binding.package(model._server, False, None).files) == before

@@ -9,7 +9,7 @@ import torch
 from hf_swiftta import objective, statistics
 from hf_swiftta.config import Settings
 from hf_swiftta.experts import optimizer
-from hf_swiftta.outputs import mask_at
+from hf_swiftta.tasks.segmentation import mask_at
 
 
 def moments_of(tokens):

@@ -28,7 +28,7 @@ def served(model, domain):
 
 
 def tensors(model, expert_id):
-    return model._keeper.state.bank.get(expert_id).tensors
+    return model._server.keeper.state.bank.get(expert_id).tensors
 
 
 def images(model):

@@ -51,13 +51,13 @@ def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
     from dataclasses import replace
 
     from hf_swiftta.experts.bank import Bank
-    from hf_swiftta.router import Domains, memory
+    from hf_swiftta.routing.router import Domains, memory
 
-    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._engine.point_width
+    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._server.engine.point_width
     recent = torch.randn(memory(width), width)
     domains = Domains(tuple(range(17)), (9,) * 17, torch.randn(17, width), recent, torch.rand(len(recent)), 17)
-    bank = Bank(domains, {i: model._engine.learner.new_expert(None) for i in range(1, 17)})
-    model._keeper.commit(lambda state: replace(state, bank=bank))
+    bank = Bank(domains, {i: model._server.engine.learner.new_expert(None) for i in range(1, 17)})
+    model._server.keeper.commit(lambda state: replace(state, bank=bank))
     for resume_state, limit in ((True, 12e6), (False, 4e6)):
         model.save_pretrained(tmp_path, resume_state=resume_state)
         assert 16 * 4 * 27_648 < sum(path.stat().st_size for path in tmp_path.iterdir()) < limit
@@ -115,7 +115,7 @@ def test_resnet_50_gains_on_pixelated_photos_with_no_calibration_of_the_users(tm
     with model.disabled():
         unadapted = model(pixels[32:]).logits
     assert (adapted.argmax(1) == labels)[32:].sum() >= (unadapted.argmax(1) == labels[32:]).sum() + 16
-    for expert in model._keeper.state.bank.experts.values():
+    for expert in model._server.keeper.state.bank.experts.values():
         assert sum(tensor.nbytes for tensor in (*expert.tensors.values(), *expert.resume.values())) <= 2e6
 
 

@@ -4,8 +4,8 @@ import torch
 
 from hf_swiftta.benchmark.metrics import purity
 from hf_swiftta.config import Settings
-from hf_swiftta.router import ROUTERS, Domains, Views
-from hf_swiftta.scenes import SIDE, News
+from hf_swiftta.routing.router import ROUTERS, Domains, Views
+from hf_swiftta.routing.scenes import SIDE, News
 from hf_swiftta.statistics import SourceSpace
 
 WIDTH = 200

@@ -123,7 +123,7 @@ def test_no_frame_however_large_spoils_a_save(kind, preset, tmp_path):
 
 def test_a_bank_that_would_not_load_is_not_saved(learnt, tmp_path):
     learnt.save_pretrained(tmp_path)
-    before, expert = snapshot(learnt), learnt._keeper.state.bank.get(1)
+    before, expert = snapshot(learnt), learnt._server.keeper.state.bank.get(1)
     ruined = replace(expert, tensors={name: tensor * torch.nan for name, tensor in expert.tensors.items()})
     learnt._change_bank(lambda bank: bank.with_expert(1, ruined))
     with pytest.raises(ValueError, match=r"Nothing was saved.*experts\.1"):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from tiny import base, clean, processor
 
-from hf_swiftta import SwiTTAWrapper, scenes
+from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.routing import scenes
 
 SIZE = (128, 128)
 KINDS = ["vit", "segformer", "resnet"]

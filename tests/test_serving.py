@@ -102,14 +102,14 @@ def test_a_reload_serves_the_new_bank_with_the_same_base_and_contexts(learnt, tm
     network = base()
     replica = SwiTTAWrapper.from_pretrained(tmp_path, base_model=network, mode="frozen", cfa_protect=0.7)
     replica(noisy(4, 40), stream="live")
-    contexts = replica._keeper.state.contexts
+    contexts = replica._server.keeper.state.contexts
     learnt(noisy(16, 41))
     learnt.save_pretrained(tmp_path)
 
     replica.reload(tmp_path)
     assert replica.model is network
     assert (replica.mode, replica.swiftta_config.cfa_protect) == ("frozen", 0.7)
-    assert replica._keeper.state.contexts is contexts
+    assert replica._server.keeper.state.contexts is contexts
     assert replica.experts == learnt.experts
     with learnt.frozen():
         assert torch.equal(replica(noisy(4, 42)).frame_logits, learnt(noisy(4, 42)).frame_logits)

@@ -107,7 +107,7 @@ def test_after_a_long_withdrawal_the_domain_gets_a_new_start(monkeypatch, caplog
 def test_an_expert_that_overflows_does_not_block_its_domain():
     model, x = calibrated(cfa="off"), noisy(20, 1)
     model(noisy(16))
-    expert = model._keeper.state.bank.get(1)
+    expert = model._server.keeper.state.bank.get(1)
     huge = {**expert.tensors, "layer_norms": expert.tensors["layer_norms"] + 3e38}
     model._change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=huge)))
     for _ in range(14):

@@ -45,13 +45,13 @@ def test_the_base_model_never_changes(kind, preset):
 @pytest.mark.parametrize(("kind", "preset"), VARIANTS)
 def test_an_image_is_served_by_its_own_expert_whatever_else_the_batch_holds(kind, preset):
     model, x = trained(kind, preset), torch.cat([mixed(6, 9), torch.zeros(1, 3, 32, 32)])
-    before = model._package(False, None).manifest
+    before = model._binding.package(model._server, False, None).manifest
     with model.frozen():
         together, alone = model(x), torch.cat([model(image[None]).frame_logits for image in x])
     assert len(set(together.expert_ids.tolist())) >= 3
     torch.testing.assert_close(together.frame_logits, alone, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(together.frame_logits[-1], logits_of(model.model, x)[-1], atol=1e-4, rtol=1e-4)
-    assert model._package(False, None).manifest == before
+    assert model._binding.package(model._server, False, None).manifest == before
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -82,7 +82,7 @@ def test_a_step_matches_training_the_norms_by_hand(units, monkeypatch):
     model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, recentre=False, **fields), tinted(8)
     model(x)
 
-    twin, source = base().eval(), model._keeper.state.calibration.source
+    twin, source = base().eval(), model._server.keeper.state.calibration.source
     final = twin.vit.layernorm
 
     def features(pixels):
@@ -93,7 +93,7 @@ def test_a_step_matches_training_the_norms_by_hand(units, monkeypatch):
 
     home, (away, logits) = features(clean(100))[0].detach(), features(x)
     (home_sd, home_mean), (sd, mean) = (torch.std_mean(f, 0, correction=0) for f in (home, away))
-    quiet = model._keeper.state.calibration.source
+    quiet = model._server.keeper.state.calibration.source
     basis, gain, scale = (quiet[f"class_free.{name}"] for name in ("basis", "gain", "scale"))
     offset = scale * (torch.eye(32) + basis.T @ gain.diag() @ basis) @ (mean - home_mean)
     loss = (offset.square().sum() + (sd - home_sd).square().sum()) / home_sd.square().sum()
@@ -169,7 +169,7 @@ def test_experts_stay_fp32_in_any_precision(kind, preset, precision):
     model = calibrated(kind, preset).to(torch.float32 if precision == "autocast" else getattr(torch, precision))
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
         outputs = [model(mixed(18, seed)).logits for seed in range(3)]
-    experts = model._keeper.state.bank.experts.values()
+    experts = model._server.keeper.state.bank.experts.values()
     assert outputs[-1].isfinite().all() and any(expert.steps for expert in experts)
     assert {tensor.dtype for expert in experts for tensor in expert.tensors.values()} == {torch.float32}
 
@@ -197,7 +197,7 @@ def test_an_interrupted_call_changes_nothing(learnt, monkeypatch):
 
 def test_reset_forgets_all_but_the_calibration_and_the_ids_used(learnt):
     learnt.reset(stream="a")
-    assert list(learnt._keeper.state.contexts) == ["b"] and learnt.experts
+    assert list(learnt._server.keeper.state.contexts) == ["b"] and learnt.experts
     learnt.reset()
     fresh = calibrated()
     for seed in range(4):
@@ -251,7 +251,7 @@ def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
     def saver():
         while not done.is_set():
             model.save_pretrained(tmp_path)
-            state = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model)._keeper.state
+            state = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model)._server.keeper.state
             for expert in state.bank.experts.values():
                 assert (
                     state.bank.domains.counts[1] == expert.images == 8 * expert.steps + expert.resume["pending_images"]
@@ -264,7 +264,7 @@ def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
         finally:
             done.set()
         saving.result()
-    assert model.experts[0].images == 240 and sorted(model._keeper.state.contexts) == list("abcd")
+    assert model.experts[0].images == 240 and sorted(model._server.keeper.state.contexts) == list("abcd")
 
 
 def test_a_call_leaves_no_tensors_to_the_cycle_collector(learnt):

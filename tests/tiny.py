@@ -162,7 +162,7 @@ def picture_folder(folder, pixels, name="frame{}.png"):
 
 def snapshot(model):
     """All that a wrapper has learnt, in a form that compares with ==. Tensor files are listed with their digests."""
-    return model._package(True, None).manifest.to_bytes()
+    return model._binding.package(model._server, True, None).manifest.to_bytes()
 
 
 def environment(**more):

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .. import __version__
+from .._version import __version__
 from ..evaluation.orders import ORDERS
 from ..hub import card, folder, loading, manifest, remote
 from ..hub.format import Package
 from ..media.sources import is_url, shown
-from ..router import SOURCE
+from ..routing.router import SOURCE
 from ..wrapper import SwiTTAWrapper
 from . import evaluate, models, run
 from .arguments import check_writable, field_value, points, positive, seed

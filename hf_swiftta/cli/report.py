@@ -19,7 +19,7 @@ from ..media.footage import Frame
 from ..media.images import thumbnail
 from ..outputs import Classification, Segmentation
 from ..palette import distinct_colour
-from ..router import SOURCE
+from ..routing.router import SOURCE
 from ..wrapper import SwiTTAWrapper
 
 SAMPLES = 6

@@ -12,9 +12,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..backbones.base import CLASSIFICATION
 from ..hub.disk import write_atomically
 from ..outputs import Classification, Segmentation
+from ..serving import server_of
+from ..tasks import CLASSIFICATION
 from ..wrapper import SwiTTAWrapper
 from . import report
 from .arguments import check_writable
@@ -107,7 +108,7 @@ class Share:
             for name in PICTURE_FOLDERS:
                 check_writable(self.args.output / name)
         for source in self.inputs:
-            source.connect(model._needs)
+            source.connect(server_of(model).needs)
         served = sum(position.frames for position in self.progress.positions if not position.live)
         with tqdm(desc="Finding the place", total=served, unit="frame", leave=False, disable=not served) as bar:
             for source in self.inputs:
@@ -119,9 +120,7 @@ class Share:
         self.checkpoint.hold()
         if not progress.saved:
             self.checkpoint.forget()
-            progress.batch_size = min(
-                args.batch_size or (16 if self.model.task == CLASSIFICATION else 1), args.save_every
-            )
+            progress.batch_size = min(args.batch_size or server_of(self.model).engine.task.batch_size, args.save_every)
         self.checkpoint.write(progress)
         if progress.replaces and not progress.saved:
             for path in (args.output / name for name in _OUTPUTS):
@@ -166,8 +165,8 @@ class Share:
         return self.model.predict(images, stream=streams, top_k=self.args.top_k, batch_size=self.progress.batch_size)
 
     def _record(self, batch: Batch, results: Sequence[Classification | Segmentation]) -> None:
-        tally, config = self.progress.tally, self.model.config
-        labels = [config.id2label[index] for index in range(config.num_labels)]
+        tally, classes = self.progress.tally, server_of(self.model).engine.task.classes
+        labels = [classes[index] for index in range(len(classes))]
         for (source, frame), result in zip(batch.frames, results, strict=True):
             row, picture = describe(frame, result, self._column(source), labels, self.args.output)
             source.position.advance(frame)

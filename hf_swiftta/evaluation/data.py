@@ -64,7 +64,7 @@ def _answered(samples: Sequence[Sample], twins: Sequence[Sample], subject: Subje
     """The unadapted answer for each clean twin stands for the truth."""
     if subject.classifies:
         batches = subject.batches(twin.load(subject.needs) for twin in twins)
-        labels = [label for pixels in batches for label in subject.unadapted(pixels).argmax(1).tolist()]
+        labels = [int(row.argmax()) for pixels in batches for row in subject.task.scores(subject.unadapted(pixels))]
         return [replace(sample, label=label) for sample, label in zip(samples, labels, strict=True)]
 
     def mask(sample: Sample, twin: Sample) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import __version__
+from .._version import __version__
 from ..experts.bank import ExpertSummary
 from .intervals import Pairs, paired_interval
 from .samples import Sample, members, numbered, scenes

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ..media.images import thumbnail
 from ..media.picture import Picture
 from ..palette import overlay
-from ..wrapper import SwiTTAWrapper
 from . import results
 from .data import Folder, read
 from .gallery import Exhibit, Gallery
@@ -24,7 +24,7 @@ from .orders import ORDERS, arranged, flattery
 from .results import Run
 from .samples import Sample, scenes
 from .scores import marks_of_answers, marks_of_mask, share_right
-from .subject import Subject
+from .subject import Subject, Wrapper
 
 MOST_SEEDS = 100
 
@@ -37,7 +37,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: SwiTTAWrapper,
+    model: Wrapper,
     data: Any,
     *,
     masks: Folder | None,
@@ -147,7 +147,8 @@ class Trial:
         if change := right[1] - right[0]:
             gallery, rank = self.helped if change > 0 else self.harmed, abs(change)
             if self.subject.classifies:
-                before, after = (float(row.float().softmax(0)[int(truth)]) for row in logits)
+                scores = self.subject.task.scores(torch.stack(list(logits)))
+                before, after = scores.float().softmax(1)[:, int(truth)].tolist()
                 rank = (after - before) * np.sign(change)
             gallery.offer(self.scenes[index], rank, partial(self._exhibit, index, image, truth, logits, right))
 

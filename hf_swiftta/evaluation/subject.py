@@ -4,44 +4,43 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from ..backbones import backbone_for
-from ..backbones.base import CLASSIFICATION
 from ..media.images import batched
 from ..media.picture import Picture
 from ..media.processors import needs_of, preprocess
-from ..outputs import mask_at
-from ..wrapper import DEFAULT_STREAM, SwiTTAWrapper
+from ..serving import DEFAULT_STREAM, server_of
 from .names import ClassNames
 
+Wrapper = Any  # a `SwiTTAWrapper`, whose `evaluate` is built on this package
 
-def fork(model: SwiTTAWrapper) -> SwiTTAWrapper:
-    """A wrapper that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
+
+def fork(model: Wrapper) -> Wrapper:
+    """A wrapper that starts where this one stands and learns apart from it."""
     other = copy.copy(model)
-    other._keeper = copy.copy(model._keeper)
-    other.mode = model.mode
+    other._server = server_of(model).fork()
     return other
 
 
 class Subject:
     """A wrapper as it stood when this was made. Nothing here changes that wrapper."""
 
-    def __init__(self, model: SwiTTAWrapper, batch_size: int | None = None) -> None:
+    def __init__(self, model: Wrapper, batch_size: int | None = None) -> None:
         if model.image_processor is None:
             raise ValueError("This wrapper has no image processor to prepare images with. Set model.image_processor.")
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise ValueError(f"batch_size must be a whole number from 1, got {batch_size!r}.")
-        backbone = backbone_for(model.model)
-        self.model, self.channels, self.batch_size = fork(model), backbone.channels, batch_size or backbone.batch_size
-        self.names, self.classifies = ClassNames(backbone.labels), model.task == CLASSIFICATION
+        self.model, self.task = fork(model), server_of(model).engine.task
+        self.channels, self.batch_size = self.task.network.channels, batch_size or self.task.batch_size
+        self.names, self.classifies = ClassNames(self.task.classes), not self.task.dense
         self.needs = needs_of(model.image_processor, self.channels)
         self.reduces_labels = bool(getattr(model.image_processor, "do_reduce_labels", False))
 
-    def fresh(self) -> SwiTTAWrapper:
+    def fresh(self) -> Wrapper:
         """A wrapper for one run: with the experts, but with no memory of the last frames."""
         model = fork(self.model)
         model.reset(stream=DEFAULT_STREAM)
@@ -57,4 +56,4 @@ class Subject:
 
     def answer(self, logits: Tensor, image: Picture | Image.Image) -> np.ndarray:
         """One image's class, (), or its mask, (height, width)."""
-        return (logits.argmax().cpu() if self.classifies else mask_at(logits, (image.height, image.width))).numpy()
+        return self.task.answer(logits, (image.height, image.width)).numpy()

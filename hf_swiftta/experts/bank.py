@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..router import Domains, Merge, Routing
+from ..routing.router import Domains, Merge, Routing
 from .learner import MAX_NAME, Expert, Learner
 
 MERGES_KEPT = 256  # an expert remembers this many ids that were merged into it

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..config import Settings
-from ..hooks import Arguments, Taps
+from ..hooks import Taps
+from ..models.edits import Edit, Value
+from ..models.norms import Norm
+from ..models.points import Point
+from ..statistics import raw_moments, standardised
 from .balanced import EMPTY, Balanced
 from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 
@@ -20,46 +23,23 @@ MOST_BYTES = 2_000_000  # of an expert: decides how many classes have a slot
 PRIOR_IMAGES = 8  # "blend": a new expert starts as if it had seen this many images just like the source
 CLEAN_PRIOR_IMAGES = 16  # the calibration's moments are drawn to the running statistics by this many images
 SHALLOW = 0.25  # the share of the norms that a shallow expert adapts
+TURNS = 16
 _KEPT = ("total", "weights")  # without the rest, an expert serves the same and can still learn
 _SMALLEST_VARIANCE = 1e-3  # as a share of the source's
-
-
-def raw_moments(hidden: Tensor) -> Tensor:
-    """Each channel's mean and mean square: (images, C, height, width) to (images, 2, C)."""
-    hidden = hidden.detach()
-    if hidden.is_contiguous():  # then this spares a copy; for channels-last it is five times slower on a CPU
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        square = torch.linalg.vector_norm(hidden, dim=(2, 3), dtype=wide).square() / hidden[0, 0].numel()
-    else:
-        square = hidden.float().square().mean((2, 3))
-    return torch.stack([hidden.mean((2, 3), dtype=torch.float32), square.float()], dim=1)
-
-
-def _standardised(raw: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    first, second = raw.unbind(1)
-    return torch.stack([(first - mean) / variance.sqrt(), (second - mean * (2 * first - mean)) / variance], dim=1)
-
-
-def standardised_moments(hidden: Tensor, norm: Any) -> Tensor:
-    """The moments, (images, 2, C), of a norm's input once its running statistics have normalised it."""
-    return _standardised(raw_moments(hidden), norm.running_mean.float(), norm.running_var.float() + norm.eps)
 
 
 class _Source:
     """All adapted norms' own statistics and affine terms, end to end."""
 
-    def __init__(self, norms: Sequence[Any]) -> None:
-        def joined(part: Callable[[Any], Tensor]) -> Tensor:
-            return torch.cat([part(norm) for norm in norms]).float()
-
-        self.mean, running = joined(lambda norm: norm.running_mean), joined(lambda norm: norm.running_var)
+    def __init__(self, norms: Collection[Norm]) -> None:
+        self.mean = torch.cat([norm.module.running_mean for norm in norms]).float()
+        running = torch.cat([norm.module.running_var for norm in norms]).float()
         epsilon = torch.tensor([norm.eps for norm in norms]).repeat_interleave(
-            torch.tensor([norm.num_features for norm in norms])
+            torch.tensor([norm.width for norm in norms])
         )
         self.variance = running + epsilon.to(running.device)
         self.square = running / self.variance  # of the standardised input: 1, unless the channel is dead
-        self.weight = joined(lambda norm: norm.weight if norm.affine else torch.ones_like(norm.running_mean))
-        self.bias = joined(lambda norm: norm.bias if norm.affine else torch.zeros_like(norm.running_mean))
+        self.weight, self.bias = (torch.cat(part).float() for part in zip(*map(Norm.affine, norms), strict=True))
 
 
 class BatchNormLearner(Learner):
@@ -73,20 +53,23 @@ class BatchNormLearner(Learner):
 
     exact = True
 
-    def __init__(self, norms: Mapping[str, nn.BatchNorm2d], classes: int, settings: Settings) -> None:
-        self.norms, self.classes, self.settings = norms, classes, settings
-        self.widths = [norm.num_features for norm in norms.values()]
+    def __init__(self, norms: Mapping[str, Norm], classes: int | None, settings: Settings) -> None:
+        """With no `classes`, as for a segmenter, images take turns at TURNS of them."""
+        self.norms, self.by_class, self.classes, self.settings = norms, bool(classes), classes or TURNS, settings
+        self.widths = [norm.width for norm in norms.values()]
         self.features = 2 * sum(self.widths)
-        self.shallow_width = sum(self.widths[: math.ceil(SHALLOW * len(norms))])
-        self.slots = max(1, min(classes, (MOST_BYTES - 4 * (classes + self.features)) // (4 * self.features + 16)))
+        early = sorted(norms, key=lambda key: norms[key].depth or math.inf)[: math.ceil(SHALLOW * len(norms))]
+        self.deep = torch.tensor([key not in early for key in norms]).repeat_interleave(torch.tensor(self.widths))
+        room = (MOST_BYTES - 4 * (self.classes + self.features)) // (4 * self.features + 16)
+        self.slots = max(1, min(self.classes, room))
 
     # Calibration. With none, the running statistics stand for clean images.
 
-    def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:
+    def survey(self, taps: Taps, images: int) -> Callable[[Tensor], Tensors]:
         seen: dict[nn.Module, Tensor] = {}
         for norm in self.norms.values():
-            taps.before[norm].append(partial(_keep, seen, norm))
-        return lambda pixels, _: {"moments": self._moments(_Source(list(self.norms.values())), seen, len(pixels))}
+            norm.inlet.tap(taps, partial(_keep, seen, norm.module, images))
+        return lambda _: {"moments": self._moments(_Source(self.norms.values()), seen, images)}
 
     def fit(self, measurements: Tensors) -> Tensors:
         return {"clean": measurements["moments"].sum(0) / (len(measurements["moments"]) + CLEAN_PRIOR_IMAGES)}
@@ -98,10 +81,10 @@ class BatchNormLearner(Learner):
         """A pass's moments, less the source's: (images, 2, channels)."""
         # A norm that did not run after the router, such as an auxiliary head's, stays at the source.
         raw = [
-            seen[norm] if norm in seen else own.mean.new_full((images, 2, width), torch.nan)
-            for norm, width in zip(self.norms.values(), self.widths, strict=True)
+            seen[norm.module] if norm.module in seen else own.mean.new_full((images, 2, norm.width), torch.nan)
+            for norm in self.norms.values()
         ]
-        moments = _standardised(torch.cat(raw, dim=2), own.mean, own.variance)
+        moments = standardised(torch.cat(raw, dim=2), own.mean, own.variance)
         moments[:, 1] -= own.square
         return moments.nan_to_num_(0, 0, 0)
 
@@ -139,19 +122,17 @@ class BatchNormLearner(Learner):
         (mean, variance), (target_mean, target_variance) = map(_normaliser, self._ends(source, expert))
         spread = variance / target_variance
         mapping = torch.stack([mean - target_mean * spread.sqrt(), spread])
-        if expert.shallow:
-            mapping[:, self.shallow_width :] = torch.tensor([[0.0], [1.0]])
-        return mapping
+        return torch.where(self.deep, torch.tensor([[0.0], [1.0]]), mapping) if expert.shallow else mapping
 
-    def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
-        own = _Source(list(self.norms.values()))
+    def fold(self, source: Tensors, expert: Expert) -> list[Edit]:
+        own = _Source(self.norms.values())
         centre, spread = self._map(source, expert).to(own.mean.device)
         means = (own.mean + centre * own.variance.sqrt()).split(self.widths)
         variances = (own.variance * spread).split(self.widths)
         return [
-            pair
+            edit
             for norm, mean, variance in zip(self.norms.values(), means, variances, strict=True)
-            for pair in ((norm.get_buffer("running_mean"), mean), (norm.get_buffer("running_var"), variance - norm.eps))
+            for edit in (Value(norm.module.running_mean, mean), Value(norm.module.running_var, variance - norm.eps))
         ]
 
     # The pass
@@ -161,7 +142,7 @@ class BatchNormLearner(Learner):
     ) -> Lesson:
         if not any(expert_id in experts for expert_id in ids):
             return lambda *_: {}
-        own, pupils, seen = _Source(list(self.norms.values())), pupils_of(ids, teaches), dict[nn.Module, Tensor]()
+        own, pupils, seen = _Source(self.norms.values()), pupils_of(ids, teaches), dict[nn.Module, Tensor]()
         present = list(dict.fromkeys(ids))
         identity = torch.tensor([[0.0], [1.0]]).expand(2, self.features // 2)
         maps = [self._map(source, experts[i]) if i in experts else identity for i in present]
@@ -169,14 +150,14 @@ class BatchNormLearner(Learner):
         scale, rows = spread.rsqrt(), [present.index(expert_id) for expert_id in ids]
         on_output = own.bias * (1 - scale) - own.weight * centre * scale
         on_input = own.mean * (1 - scale) - own.variance.sqrt() * centre * scale
-        parts = (terms[rows, :, None, None].split(self.widths, 1) for terms in (scale, on_output, on_input))
+        parts = (terms[rows].split(self.widths, 1) for terms in (scale, on_output, on_input))
         for norm, factor, after, before in zip(self.norms.values(), *parts, strict=True):
             if pupils:
-                taps.before[norm].append(partial(_keep, seen, norm))
-            if type(norm).forward is nn.BatchNorm2d.forward:
-                taps.after[norm].append(partial(_move_output, factor, after))
+                norm.inlet.tap(taps, partial(_keep, seen, norm.module, len(ids)))
+            if type(norm.module).forward is nn.BatchNorm2d.forward:
+                norm.outlet.tap(taps, partial(_move_output, norm.outlet, factor, after))
             else:  # such as timm's, whose output has been through an activation
-                taps.before[norm].append(partial(_move_input, factor, before))
+                norm.inlet.tap(taps, partial(_move_input, norm.inlet, factor, before))
         if not pupils:
             return lambda *_: {}
         return lambda _, beliefs: self._learn(source, experts, pupils, self._moments(own, seen, len(ids)), beliefs)
@@ -189,13 +170,15 @@ class BatchNormLearner(Learner):
         moments: Tensor,
         logits: Tensor,
     ) -> dict[int, Expert]:
-        moments, labels = moments.flatten(1).cpu(), logits.argmax(1).tolist()
+        moments = moments.flatten(1).cpu()
         settings, learnt = self.settings, {}
         momentum = settings.statistics_momentum if settings.batch_norm == "blend" else 1.0
         for expert_id, rows in pupils.items():
             expert = experts[expert_id]
+            turns = [(expert.images + index) % TURNS for index in range(len(rows))]
+            labels = logits[rows].argmax(1).tolist() if self.by_class else turns
             statistics = _statistics(expert).after(
-                moments[rows], [labels[row] for row in rows], settings.class_rate, settings.common_share, momentum
+                moments[rows], labels, settings.class_rate, settings.common_share, momentum
             )
             if statistics.total.sum().isfinite():
                 learnt[expert_id] = self._counted(source, _holding(expert, statistics), len(rows))
@@ -233,14 +216,14 @@ def _gap(measured: Tensor, shift: Tensor) -> float:
     return float(((mean - centre).square() / spread + ((variance / spread).sqrt() - 1).square()).mean())
 
 
-def _keep(seen: dict[nn.Module, Tensor], norm: nn.Module, arguments: Arguments) -> None:
-    seen[norm] = raw_moments(arguments[0])
+def _keep(seen: dict[nn.Module, Tensor], norm: nn.Module, images: int, hidden: Tensor) -> None:
+    seen[norm] = raw_moments(hidden, images)
 
 
-def _move_output(scale: Tensor, shift: Tensor, output: Tensor) -> Tensor:
+def _move_output(point: Point, scale: Tensor, shift: Tensor, output: Tensor) -> Tensor:
     # In place, since nothing else holds a norm's output yet. On a CPU this beats one addcmul by half.
-    return output.mul_(scale.to(output.dtype)).add_(shift.to(output.dtype))
+    return output.mul_(point.spread(scale.to(output.dtype), output)).add_(point.spread(shift.to(output.dtype), output))
 
 
-def _move_input(scale: Tensor, shift: Tensor, arguments: Arguments) -> Arguments:
-    return (torch.addcmul(shift, arguments[0], scale).to(arguments[0].dtype), *arguments[1:])
+def _move_input(point: Point, scale: Tensor, shift: Tensor, hidden: Tensor) -> Tensor:
+    return torch.addcmul(point.spread(shift, hidden), hidden, point.spread(scale, hidden)).to(hidden.dtype)

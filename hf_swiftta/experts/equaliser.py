@@ -1,4 +1,4 @@
-"""The equaliser: a gain for each frequency and colour of a ViT's patches. It is measured, and needs no gradient."""
+"""The equaliser: a gain for each frequency and colour of a model's patches. It is measured, and needs no gradient."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks import Arguments, Taps
+from ..models.edits import Edit, Shift, Value
+from ..models.points import Point
 from ..spectrum import FLOOR, PatchDCT, spectrum
 
 STRENGTH = 0.5  # of the way to the source's spectrum. All the way would turn a blur's lost detail into noise
@@ -32,6 +34,12 @@ class Equaliser:
     def profiles(self, pixels: Tensor) -> Tensor:
         return _profiles(self.dct(pixels))
 
+    def survey(self, taps: Taps) -> Callable[[], Tensor]:
+        """After the pass, the result gives the images' profiles."""
+        seen: list[Tensor] = []
+        taps.before[self.projection].append(lambda arguments: seen.append(arguments[0]))
+        return lambda: self.profiles(seen[0])
+
     def attach(self, taps: Taps, source: Tensor, offsets: Tensor) -> Callable[[], Tensor]:
         """Filter each image by its row of `offsets`. After the pass, the result gives the images' own offsets."""
         source, seen = source.to(offsets.device), list[Tensor]()
@@ -50,14 +58,15 @@ class Equaliser:
         (clean_mean, clean_deviation), (mean, _) = self._tones(source), self._tones(source + offsets)
         return mean[:, 0] > clean_mean[0] + clean_deviation[0]
 
-    def fold(self, source: Tensor, offset: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def fold(self, source: Tensor, offset: Tensor) -> list[Edit]:
         """The filter is symmetric, so to filter the projection's kernels is to filter its input."""
-        weight, bias = self.projection.weight, self.projection.get_parameter("bias")
+        weight, bias = self.projection.weight, self.projection.bias
         gain, shift = self._filter(source.to(weight.device), offset.to(weight.device)[None])
         with torch.autocast(gain.device.type, enabled=False):
             kernels = self.dct(weight)
             filtered = self.dct.add(weight, kernels * (gain - 1))
-        return [(weight, filtered), (bias, bias + (kernels * shift).flatten(1).sum(1))]
+        added, output = (kernels * shift).flatten(1).sum(1), Point(self.projection, True, len(weight), 1)
+        return [Value(weight, filtered), Shift(output, added) if bias is None else Value(bias, bias + added)]
 
     def _filter(self, source: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """A gain and a shift for the coefficients, each (images, 1, C, frequencies).

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..config import Settings
-from ..hooks import Arguments, Taps
+from ..hooks import Taps
+from ..models.edits import Edit
+from ..models.network import Network
+from ..models.points import Point
+from ..models.targets import Targets
 from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted
-from ..statistics import track
+from ..statistics import describe, track
+from .alignment import Alignment
 from .course import Course
 from .depth import FEW_CLASSES
 from .equaliser import PRIOR_SCENES, Equaliser
@@ -21,9 +25,6 @@ from .learner import Expert, Learner, Lesson, Shapes, Tensors, pupils_of
 from .optimizer import OPTIMIZERS, Progress, step_size
 from .prompts import Prompts
 
-if TYPE_CHECKING:
-    from ..backbones.base import TransformerBackbone
-
 FEEDBACK_WEIGHT = 0.1  # of the cross-entropy to what CFA believes
 LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
 COPY_DTYPE = torch.bfloat16  # of the guard's copy, which need not be exact and would swell the resume file
@@ -31,53 +32,50 @@ _RANKS = {"target": 0, "class_free": QUIET_RANK}
 
 
 class GradientLearner(Learner):
-    def __init__(self, backbone: TransformerBackbone, settings: Settings) -> None:
-        self.backbone, self.settings = backbone, settings
-        self.token_width = backbone.descriptor_width // 2
+    """With neither deltas nor prompts it takes no gradient, and only tunes its equaliser and measures its gap."""
+
+    def __init__(
+        self, network: Network, targets: Targets, alignment: Alignment, one_class: bool, settings: Settings
+    ) -> None:
+        self.network, self.norms, self.alignment, self.settings = network, targets.norms, alignment, settings
+        self.has_classes = one_class and network.head.has_slopes
+        self.route_point = network.route_point(network.norms[targets.route]) if targets.route else None
+        self.token_width = self.route_point.channels if self.route_point else 0
         self.parts: dict[str, LayerNormDeltas | Prompts] = {}
-        if settings.layer_norms:
-            self.parts["layer_norms"] = LayerNormDeltas(backbone.norms, settings.delta_units)
+        if settings.layer_norms and self.norms:
+            self.parts["layer_norms"] = LayerNormDeltas(self.norms, settings.delta_units)
         if settings.prompts:
-            if not backbone.prompted_blocks:
-                raise ValueError(
-                    f"prompts={settings.prompts} does not fit {type(backbone.model).__name__}: "
-                    "its tokens form a grid, with no place for extra ones. Leave prompts unset."
-                )
-            self.parts["prompts"] = Prompts(backbone.prompted_blocks, settings.prompts, self.token_width)
+            self.parts["prompts"] = Prompts(network.prompted_blocks, settings.prompts, self.token_width)
         # Calibration measures its source whether or not it is on.
-        self.equaliser = Equaliser(backbone.patch_projection) if backbone.patch_projection else None
-        if settings.equaliser and self.equaliser is None:
-            raise ValueError(
-                f"equaliser=True does not fit {type(backbone.model).__name__}: its patches overlap. Leave it unset."
-            )
+        self.equaliser = Equaliser(network.patch_projection) if network.patch_projection else None
 
     # Calibration
 
-    def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:
+    def survey(self, taps: Taps, images: int) -> Callable[[Tensor], Tensors]:
         deviations: dict[str, Tensor] = {}
         tokens: list[Tensor] = []
-        for key, norm in self.backbone.norms.items():
 
-            def keep(arguments: Arguments, key: str = key) -> None:
-                deviations[key] = self.backbone.describe(arguments[0]).chunk(2, dim=1)[1]
+        def patches(point: Point, hidden: Tensor) -> Tensor:
+            return self.network.patches(point.tokens(hidden, images))
 
-            taps.before[norm].append(keep)
-        taps.before[self.backbone.router_module].append(lambda arguments: tokens.append(arguments[0]))
-        moments = self.backbone.watch(taps)
+        for key, norm in self.norms.items():
 
-        def measure(pixels: Tensor, logits: Tensor) -> Tensors:
-            patches = self.backbone.patches(tokens[0]).float()
-            measured = {
-                "norm_variance": torch.cat([deviations[key] for key in self.backbone.norms], dim=1).square(),
-                "token_mean": patches.mean(1),
-                "token_variance": patches.var(1, correction=0),
-                "moments": moments(),
-            }
-            if (prototypes := self.backbone.prototypes()) is not None:
-                measured["class_direction"] = class_direction(logits, prototypes)
-            if self.equaliser:
-                measured["profile"] = self.equaliser.profiles(pixels)
-            return measured
+            def keep(hidden: Tensor, key: str = key, point: Point = norm.inlet) -> None:
+                deviations[key] = describe(patches(point, hidden)).chunk(2, dim=1)[1]
+
+            norm.inlet.tap(taps, keep)
+        if route := self.route_point:
+            route.tap(taps, lambda hidden: tokens.append(patches(route, hidden).float()))
+        moments, profiles = self.alignment.watch(taps, images), self.equaliser.survey(taps) if self.equaliser else None
+
+        def measure(logits: Tensor) -> Tensors:
+            measured, none = {"moments": moments()}, logits.new_zeros(images, 0, dtype=torch.float32)
+            measured["norm_variance"] = torch.cat([none, *(deviations[key] for key in self.norms)], dim=1).square()
+            measured["token_mean"] = tokens[0].mean(1) if tokens else none
+            measured["token_variance"] = tokens[0].var(1, correction=0) if tokens else none
+            if self.has_classes:
+                measured["class_direction"] = class_direction(logits, self.network.prototypes())
+            return measured | ({"profile": profiles()} if profiles else {})
 
         return measure
 
@@ -94,28 +92,27 @@ class GradientLearner(Learner):
             source["class_term"] = fit_class_term(measurements["moments"][:, 0], measurements["class_direction"])
             moments["class_free"] = shifted(moments["target"], source["class_term"] * measurements["class_direction"])
         for prefix, values in moments.items():
-            target = Target.fit(values, self.backbone.aligned_widths, _RANKS[prefix])
+            target = Target.fit(values, self.alignment.widths, _RANKS[prefix])
             source |= {f"{prefix}.{name}": tensor for name, tensor in vars(target).items()}
         return source
 
     def source_shapes(self) -> Shapes:
-        features = sum(self.backbone.aligned_widths)
-        has_classes = self.backbone.prototypes() is not None
+        features = sum(self.alignment.widths)
         shapes: Shapes = {
             "norm_deviation": (sum(self.layout().values()),),
             "token_mean": (self.token_width,),
             "token_deviation": (self.token_width,),
-            **({"class_term": ()} if has_classes else {}),
+            **({"class_term": ()} if self.has_classes else {}),
             **({"profile": tuple(self.equaliser.initial().shape)} if self.equaliser else {}),
         }
-        for prefix in ("target", "class_free") if has_classes else ("target",):
+        for prefix in ("target", "class_free") if self.has_classes else ("target",):
             shapes |= {f"{prefix}.{name}": shape for name, shape in Target.shapes(features, _RANKS[prefix]).items()}
         return shapes
 
     # Experts
 
     def layout(self) -> dict[str, int]:
-        return {key: norm.normalized_shape[0] for key, norm in self.backbone.norms.items()}
+        return {key: norm.width for key, norm in self.norms.items()}
 
     def new_expert(self, parent: Expert | None) -> Expert:
         deltas = {name: parent.tensors[name] if parent else part.initial() for name, part in self.parts.items()}
@@ -123,7 +120,7 @@ class GradientLearner(Learner):
             "pending_images": torch.tensor(0),
             "optimizer_steps": torch.tensor(0),
             "tracked_images": torch.tensor(0),
-            "moments": torch.zeros(2, sum(self.backbone.aligned_widths)),
+            "moments": torch.zeros(2, sum(self.alignment.widths)),
         }
         for name, delta in deltas.items():
             resume[f"{name}.best"] = delta.to(COPY_DTYPE)
@@ -147,13 +144,13 @@ class GradientLearner(Learner):
         return replace(kept, tensors=tensors, resume=self.new_expert(Expert(tensors, {})).resume, course=course)
 
     def needs_gradient(self, expert: Expert) -> bool:
-        return not (expert.course.settled or expert.shallow)
+        return bool(self.parts) and not (expert.course.settled or expert.shallow)
 
-    def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
-        pairs = [pair for name, part in self.parts.items() for pair in part.fold(source, expert.tensors[name])]
+    def fold(self, source: Tensors, expert: Expert) -> list[Edit]:
+        edits = [edit for name, part in self.parts.items() for edit in part.fold(source, expert.tensors[name])]
         if self.equaliser and self.settings.equaliser:
-            pairs += self.equaliser.fold(source["profile"], expert.tensors["equaliser"])
-        return pairs
+            edits += self.equaliser.fold(source["profile"], expert.tensors["equaliser"])
+        return edits
 
     # The pass
 
@@ -170,7 +167,7 @@ class GradientLearner(Learner):
         def stacked(name: str) -> Tensor:
             zero = torch.zeros_like(experts[ids[adapted.index(True)]].tensors[name])
             rows = [experts[expert_id].tensors[name] if expert_id in experts else zero for expert_id in ids]
-            return torch.stack(rows).to(self.backbone.device)
+            return torch.stack(rows).to(self.network.device)
 
         deltas = {name: stacked(name).requires_grad_(learning) for name in self.parts}
         for name, part in self.parts.items():
@@ -178,14 +175,14 @@ class GradientLearner(Learner):
         measure = None
         if self.equaliser and self.settings.equaliser:
             measure = self.equaliser.attach(taps, source["profile"], stacked("equaliser"))
-        self.backbone.speed_up(taps)
+        self.network.speed_up(taps)
         taps.checkpointing = self.settings.checkpointing
 
-        every = self.backbone.watch_every
+        every = self.alignment.watch_every
         if not learning and all(experts[i].images % every + len(rows) < every for i, rows in pupils.items()):
             counted = {i: replace(experts[i], images=experts[i].images + len(rows)) for i, rows in pupils.items()}
             return lambda *_: counted
-        moments = self.backbone.watch(taps)
+        moments = self.alignment.watch(taps, len(ids))
 
         def lesson(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
             tuned = self._tune(source, experts, pupils, measure()) if measure else experts
@@ -200,7 +197,7 @@ class GradientLearner(Learner):
 
         Among few classes the deltas can learn a drawing's style, and a filter towards photos only gets in their way.
         """
-        if self.equaliser and self.backbone.classes <= FEW_CLASSES:
+        if self.equaliser and self.network.outputs <= FEW_CLASSES:
             offsets = offsets * ~self.equaliser.drawn(source["profile"], offsets)[:, None]
         tuned = {}
         for expert_id, rows in pupils.items():
@@ -223,7 +220,8 @@ class GradientLearner(Learner):
         """With no `deltas` the pupils are settled, and only their gap is measured."""
         settings = self.settings
         targets = {expert_id: self._target(source, experts[expert_id]) for expert_id in pupils}
-        if settings.class_term and (prototypes := self.backbone.prototypes()) is not None:
+        if settings.class_term:
+            prototypes = self.network.prototypes()
             doubted = [row for i, rows in pupils.items() if not self._believed(experts[i]) for row in rows]
             direction = class_direction(beliefs, prototypes)
             direction[doubted] -= class_direction(logits[doubted], prototypes)
@@ -263,7 +261,7 @@ class GradientLearner(Learner):
         Among few classes a shift soon makes one the favourite. A term that believed it would leave that bias
         in place, and learning would deepen it until every frame got one answer.
         """
-        return self.backbone.classes > FEW_CLASSES or bool(expert.offset and expert.offset.lopsided())
+        return self.network.outputs > FEW_CLASSES or bool(expert.offset and expert.offset.lopsided())
 
     def _target(self, source: Tensors, expert: Expert) -> Target:
         prefix = "class_free" if self.settings.class_term and self._believed(expert) else "target"
@@ -284,13 +282,12 @@ class GradientLearner(Learner):
     def _review(self, expert: Expert, gap: float) -> Expert:
         """Enough images have come in: take a step, or whatever else the expert's course calls for."""
         state, settled = dict(expert.resume), expert.course.settled
-        if expert.shallow:
-            first = gap if expert.first_gap is None else expert.first_gap
-            return replace(expert, resume=state | {"pending_images": torch.tensor(0)}, first_gap=first, gap=gap)
+        expert = replace(expert, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap)
+        if expert.shallow or not self.parts:  # With no deltas, a step is only the moment at which the gap is noted.
+            steps = expert.steps + (not self.parts)
+            return replace(expert, resume=state | {"pending_images": torch.tensor(0)}, steps=steps)
         course, action = expert.course.after(gap, int(state["pending_images"]), self.settings)
-        expert = replace(
-            expert, course=course, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap
-        )
+        expert = replace(expert, course=course)
         if action == "go back to the copy":
             best = {name: state[f"{name}.best"].float() for name in self.parts}
             fresh = self.new_expert(Expert({**expert.tensors, **best}, {}))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..hooks import Arguments, Taps
+from ..hooks import Taps
+from ..models.edits import Edit, Shift, Value
+from ..models.head import is_plain
+from ..models.network import Network
+from ..models.points import Point
 from ..statistics import track
 
 MOMENTUM = 0.99  # a scene. A shorter memory follows runs of one class, and a longer one lags behind the deltas
@@ -51,40 +56,39 @@ class Offset:
         return along, towards, offset - along * towards
 
 
-class Head:
-    """A classifier's last linear layers, side by side.
+class Recentring:
+    """An image's reading, (2, F), is the head's features, and the direction in them of the classes that it predicts."""
 
-    An image's reading, (2, F), is their input, and the direction in it of the classes that they would predict.
-    """
+    def __init__(self, network: Network, probabilities: Callable[[Tensor], Tensor]) -> None:
+        self.network, self.probabilities, self.shape = network, probabilities, (2, network.head.width)
+        self.widths = [point.channels for point in network.head.points]
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self.layers, self.widths = layers, [layer.in_features for layer in layers]
-        self.shape = (2, sum(self.widths))
+    def attach(self, taps: Taps, biases: Tensor) -> Callable[[Tensor], Tensor]:
+        """Take a row of `biases` from each image's features. Given the logits, the result reads them as they were."""
+        head, seen = self.network.head, dict[Point, Tensor]()
 
-    def attach(self, taps: Taps, biases: Tensor | None) -> Callable[[int], Tensor]:
-        """Take a row of `biases` from each image's features. The result then reads so many images, as they were."""
-        seen: dict[nn.Module, Tensor] = {}
+        def tap(point: Point, bias: Tensor, hidden: Tensor) -> Tensor:
+            seen[point] = point.tokens(hidden.detach(), len(bias)).float().mean(1)
+            return hidden - point.spread(bias.to(hidden), hidden)
 
-        def tap(layer: nn.Module, bias: Tensor | None, arguments: Arguments) -> Arguments | None:
-            features = arguments[0].reshape(len(arguments[0]), -1, arguments[0].shape[-1])
-            seen[layer] = features.detach().float().mean(1)
-            return None if bias is None else ((features - bias[:, None].to(features)).view(arguments[0].shape),)
+        def read(logits: Tensor) -> Tensor:
+            if len(seen) < len(self.widths):  # an auxiliary head, which an untraced model's last layer may be
+                return torch.zeros(len(logits), *self.shape)
+            features, slopes = torch.cat([seen[point] for point in head.points], 1), head.slopes(biases.device)
+            unshifted = logits.detach().float() + biases @ slopes.T / len(self.widths)
+            return torch.stack([features, self.probabilities(unshifted) @ slopes], dim=1).cpu()
 
-        parts = [None] * len(self.layers) if biases is None else biases.split(self.widths, 1)
-        for layer, bias in zip(self.layers, parts, strict=True):
-            taps.before[layer].append(partial(tap, layer, bias))
-        return partial(self._read, seen)
+        for point, bias in zip(head.points, biases.split(self.widths, 1), strict=True):
+            point.tap(taps, partial(tap, point, bias))
+        return read
 
-    def _read(self, seen: dict[nn.Module, Tensor], images: int) -> Tensor:
-        if len(seen) < len(self.layers):  # such as an auxiliary head, which does not run
-            return torch.zeros(images, *self.shape)
-        features = torch.cat([seen[layer] for layer in self.layers], dim=1)
-        weight = torch.cat([layer.weight for layer in self.layers], dim=1).float()
-        logits = features @ weight.T + sum(layer.bias.float() for layer in self.layers)
-        return torch.stack([features, (logits / len(self.layers)).softmax(1) @ weight], dim=1).cpu()
-
-    def fold(self, bias: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [
-            (layer.bias, layer.bias - layer.weight.float() @ part.to(layer.weight.device))
-            for layer, part in zip(self.layers, bias.split(self.widths), strict=True)
-        ]
+    def fold(self, bias: Tensor) -> list[Edit]:
+        edits: list[Edit] = []
+        for point, part in zip(self.network.head.points, bias.split(self.widths), strict=True):
+            layer: Any = point.module
+            if not point.after and is_plain(layer) and layer.bias is not None:
+                moved = layer.weight.flatten(1).float() @ part.to(layer.weight.device)
+                edits.append(Value(layer.bias, layer.bias - moved))
+            else:
+                edits.append(Shift(point, -part))
+        return edits

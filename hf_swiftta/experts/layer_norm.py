@@ -1,4 +1,4 @@
-"""LayerNorm deltas: a gain and a shift for each channel of each adapted norm."""
+"""Deltas: a gain and a shift for each channel of each adapted LayerNorm, RMSNorm or GroupNorm."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..hooks import Taps
+from ..models.edits import Edit, Shift, Value
+from ..models.norms import Norm
+from ..models.points import Point
 from .learner import Tensors
 
 _SMALLEST_WEIGHT = 1e-4
@@ -23,28 +26,28 @@ class LayerNormDeltas:
     Either is an affine map of the norm's own output, so the norm runs once, and zero deltas change no bit.
     """
 
-    def __init__(self, norms: Mapping[str, nn.LayerNorm], units: str) -> None:
+    def __init__(self, norms: Mapping[str, Norm], units: str) -> None:
         self.norms, self.units = list(norms.values()), units
-        self.widths = [norm.normalized_shape[0] for norm in self.norms]
+        self.widths = [norm.width for norm in self.norms]
 
     def initial(self) -> Tensor:
         return torch.zeros(2, sum(self.widths))
 
     def attach(self, taps: Taps, source: Tensors, deltas: Tensor, adapted: list[bool]) -> None:
         """Apply one row of deltas an image, (images, 2, channels)."""
-        for norm, scale, shift in self._affine(source, deltas[:, None]):
-            taps.after[norm].append(partial(_apply, scale, shift))
+        for norm, scale, shift in self._affine(source, deltas):
+            norm.outlet.tap(taps, partial(_apply, norm.outlet, scale, shift))
 
-    def fold(self, source: Tensors, deltas: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [
-            pair
-            for norm, scale, shift in self._affine(source, deltas.to(self.norms[0].weight.device))
-            for pair in ((norm.weight, norm.weight * scale), (norm.bias, norm.bias * scale + shift))
-        ]
+    def fold(self, source: Tensors, deltas: Tensor) -> list[Edit]:
+        edits: list[Edit] = []
+        for norm, scale, shift in self._affine(source, deltas.to(self.norms[0].affine()[0].device)):
+            (weight, bias), (stored_weight, stored_bias) = norm.affine(), norm.stored
+            edits.append(Value(stored_weight, weight * scale - norm.weight_offset))
+            edits.append(Shift(norm.outlet, shift) if stored_bias is None else Value(stored_bias, bias * scale + shift))
+        return edits
 
-    def _affine(self, source: Tensors, deltas: Tensor) -> Iterator[tuple[nn.LayerNorm, Tensor, Tensor]]:
-        weight = torch.cat([norm.weight for norm in self.norms]).float()
-        bias = torch.cat([norm.bias for norm in self.norms]).float()
+    def _affine(self, source: Tensors, deltas: Tensor) -> Iterator[tuple[Norm, Tensor, Tensor]]:
+        weight, bias = (torch.cat(part).float() for part in zip(*map(Norm.affine, self.norms), strict=True))
         gain, offset = deltas.unbind(-2)
         if self.units == "relative":
             offset = offset * (source["norm_deviation"].to(weight.device) * weight)
@@ -55,5 +58,5 @@ class LayerNormDeltas:
         return zip(self.norms, scales, shifts, strict=True)
 
 
-def _apply(scale: Tensor, shift: Tensor, output: Tensor) -> Tensor:
-    return torch.addcmul(shift, output, scale).to(output.dtype)
+def _apply(point: Point, scale: Tensor, shift: Tensor, output: Tensor) -> Tensor:
+    return torch.addcmul(point.spread(shift, output), output, point.spread(scale, output)).to(output.dtype)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from ..hooks import Taps
+from ..models.edits import Edit
 from . import lessons
 from .course import Course
 from .head import Offset
@@ -87,8 +88,8 @@ class Learner(ABC):
     exact = False  # whether an expert applies all that it measures, however well the model does without
 
     @abstractmethod
-    def survey(self, taps: Taps) -> Callable[[Tensor, Tensor], Tensors]:
-        """Tap a clean pass. Given its pixels and logits, the result returns measurements with one row an image."""
+    def survey(self, taps: Taps, images: int) -> Callable[[Tensor], Tensors]:
+        """Tap a clean pass. Given its logits, the result returns measurements with one row an image."""
 
     @abstractmethod
     def fit(self, measurements: Tensors) -> Tensors:
@@ -125,5 +126,5 @@ class Learner(ABC):
         """Apply each image's expert in the pass under way. An id that is not in `experts` is the base model."""
 
     @abstractmethod
-    def fold(self, source: Tensors, expert: Expert) -> list[tuple[Tensor, Tensor]]:
-        """The base model's tensors that the expert changes, each with its new value."""
+    def fold(self, source: Tensors, expert: Expert) -> list[Edit]:
+        """What the expert changes in the base model."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ..router import Draft, Router
+from ..routing.router import Draft, Router
 from .bank import Bank
 from .course import Course
 from .learner import Expert, Learner
@@ -40,7 +40,7 @@ def pooled(own: Bank, other: Bank, router: Router, learner: Learner) -> tuple[Ba
         gone, heir, _ = draft.merges[-1]
         ids = {their_id: heir if expert_id == gone else expert_id for their_id, expert_id in ids.items()}
     if not torch.equal(draft.centroids, own.domains.centroids):
-        draft.recent_distances = draft.recent_to_centroids().amin(1)
+        draft.remeasure()
     return Bank.after(draft.finish(), draft.merges, experts, learner), {i: ids[i] for i in other.experts}
 
 

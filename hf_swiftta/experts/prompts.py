@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks import Arguments, Taps
+from ..models.edits import Edit
 from .learner import Tensors
 
 
@@ -40,7 +41,7 @@ class Prompts:
             for block in self.blocks:
                 taps.before[block].append(hide)
 
-    def fold(self, source: Tensors, deltas: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def fold(self, source: Tensors, deltas: Tensor) -> list[Edit]:
         raise ValueError(
             f"This expert has {self.count} prompts. They are extra tokens that enter partway through the network, "
             "and a plain transformers model has no place for them. Learn the bank with prompts=0 to export it."

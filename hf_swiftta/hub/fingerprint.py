@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,11 +24,13 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: nn.Module) -> Fingerprint:
-        return cls.of_weights(model.state_dict().values())
+        return cls.of_weights(model.state_dict())
 
     @classmethod
-    def of_weights(cls, weights: Iterable[Tensor]) -> Fingerprint:
-        signs, magnitudes = zip(*sorted(_marks(weights)), strict=True)
+    def of_weights(cls, weights: Mapping[str, Any]) -> Fingerprint:
+        # PEFT keeps the head that an adapter replaces. It never runs, and may be random.
+        running = (weight for name, weight in weights.items() if ".original_module." not in name)
+        signs, magnitudes = zip(*sorted(_marks(running)), strict=True)
         return cls(hashlib.sha256(" ".join(signs).encode()).hexdigest(), torch.tensor(magnitudes, dtype=torch.float32))
 
     def matches(self, other: Fingerprint) -> bool:
@@ -49,10 +52,14 @@ def all_among(weights: Iterable[Tensor], stored: Iterable[Tensor]) -> bool:
     )
 
 
-def _marks(weights: Iterable[Tensor]) -> Iterator[tuple[str, float]]:
+def _marks(weights: Iterable[Any]) -> Iterator[tuple[str, float]]:
     """Each tensor's hashed signs and mean magnitude. They are taken on the host, since MPS has no float64."""
     for weight in weights:
-        if isinstance(weight, Tensor) and weight.is_floating_point() and (count := weight.numel()):
-            values = weight.detach().cpu().flatten()
+        if isinstance(weight, tuple):  # a quantised layer's weight and bias
+            yield from _marks(weight)
+        elif isinstance(weight, Tensor) and (weight.is_floating_point() or weight.is_quantized) and weight.numel():
+            packed = weight.is_quantized or type(weight) not in (Tensor, nn.Parameter) or weight.itemsize == 1
+            values = (weight.dequantize() if packed else weight).detach().cpu().flatten()
+            count = len(values)
             signs = hashlib.sha256(np.packbits(values.signbit().numpy()).tobytes()).hexdigest()
             yield f"{count}:{signs}", float(torch.linalg.vector_norm(values.float(), 1, dtype=torch.float64)) / count

@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 
 from .. import cfa
-from ..backbones.base import Backbone
-from ..calibration import Calibration
 from ..engine import Engine
 from ..experts import lessons
 from ..experts.bank import Bank
@@ -24,9 +22,13 @@ from ..experts.head import Offset
 from ..experts.learner import Expert, Tensors
 from ..experts.standing import HEARD, WINDOW, Standing
 from ..exposure import Exposure
-from ..grouping import FAINT_GROUP
-from ..router import SOURCE, Domains, memory
-from ..scenes import OPEN_SCENES, Scenes
+from ..models.network import Network
+from ..models.targets import Targets
+from ..presets import unsuited
+from ..routing.grouping import FAINT_GROUP
+from ..routing.router import SOURCE, Domains, memory
+from ..routing.scenes import OPEN_SCENES, Scenes
+from ..source import Calibration
 from ..state import State
 from ..statistics import MAX_RANK, SourceSpace
 from . import migrations
@@ -115,20 +117,21 @@ def encode(
         )
 
     files: dict[str, bytes] = {}
-    backbone = engine.backbone
+    network = engine.network
     manifest = Manifest(
         format_version=migrations.FORMAT_VERSION,
         config=dataclasses.asdict(engine.settings),
         base=BaseRecord(
             origin=origin,
-            architecture=backbone.architecture,
-            task=backbone.task,
-            dtype=str(backbone.dtype).removeprefix("torch."),
+            architecture=network.architecture,
+            task=engine.task.name,
+            dtype=str(network.dtype).removeprefix("torch."),
             fingerprint=fingerprint.signs,
         ),
         image_processor=image_processor,
         calibration=CalibrationRecord(**{name: getattr(calibration, name) for name in CalibrationRecord.model_fields}),
         layout=[list(layer) for layer in engine.learner.layout().items()],
+        route=engine.targets.route,
         experts=records,
         next_id=domains.next_id,
         streams=list(state.contexts) if resume_state else [],
@@ -160,13 +163,11 @@ def _add(files: dict[str, bytes], kind: str, tensors: Tensors) -> FileRecord:
 class _Shelf:
     """A file's tensors, each handed out once and only if it is what the model needs."""
 
-    def __init__(self, package: Package, record: FileRecord, backbone: Backbone) -> None:
+    def __init__(self, package: Package, record: FileRecord, network: Network) -> None:
         self.tensors, self.where, manifest = package.tensors(record), package.where, package.manifest
         try:
             for migration in migrations.since(manifest.format_version):
-                (migration.tensors if record == manifest.tensors else migration.resume)(
-                    self.tensors, backbone, manifest
-                )
+                (migration.tensors if record == manifest.tensors else migration.resume)(self.tensors, network, manifest)
         except migrations.MISSHAPEN as error:
             raise damaged(
                 self.where, f"{record.name} is not of format {manifest.format_version} ({error!r:.80})"
@@ -199,11 +200,27 @@ class _Shelf:
 
 
 def decode(package: Package, engine: Engine) -> State:
-    """The state in a package. `engine` must have the package's own settings."""
-    manifest, width = package.manifest, engine.point_width
-    if manifest.layout != [list(layer) for layer in engine.learner.layout().items()]:
+    """The state in a package, under the package's own settings, for the layers that `engine` adapts."""
+    manifest, keys = package.manifest, [str(key) for key, _ in package.manifest.layout]
+    targets = Targets.recorded(engine.network, keys, manifest.route)
+    if targets is None or manifest.layout != [[key, norm.width] for key, norm in targets.norms.items()]:
         raise damaged(package.where, "its layout does not list the layers of this model")
-    shelf = _Shelf(package, manifest.tensors, engine.backbone)
+    settings, own = manifest.settings, engine.settings
+    other = [
+        name
+        for name in ("head_module", "multi_label")
+        if (getattr(settings, name) or None) != (getattr(own, name) or None)
+    ]
+    if other or (keys, targets.route) != (list(engine.targets.norms), engine.targets.route):
+        raise ValueError(
+            f"The bank at {package.where} was made with another {' and '.join(other) or 'choice of layers'} than this "
+            "wrapper has. Load it with from_pretrained, and leave that unset."
+        )
+    if unsuited(vars(settings), engine.task, targets):
+        raise damaged(package.where, "its config turns on a part that this model has no place for")
+    engine = engine.under(settings)
+    width = engine.point_width
+    shelf = _Shelf(package, manifest.tensors, engine.network)
     shelf.take("base.magnitudes", None)
     calibration = _calibration(shelf, manifest, engine)
 
@@ -232,7 +249,7 @@ def decode(package: Package, engine: Engine) -> State:
     shelf.finish()
     state = State(calibration, Bank(domains, experts), {})
     if manifest.resume:
-        state = _resume(state, _Shelf(package, manifest.resume, engine.backbone), manifest, engine)
+        state = _resume(state, _Shelf(package, manifest.resume, engine.network), manifest, engine)
     for expert_id, expert in state.bank.experts.items():
         if not engine.learner.accepts(expert):
             raise damaged(package.where, f"expert {expert_id} has a count, variance or class out of range")
@@ -240,14 +257,14 @@ def decode(package: Package, engine: Engine) -> State:
 
 
 def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibration:
-    rank, glance = shelf.rows("router.space.basis", MAX_RANK), engine.backbone.glance_width
+    rank, glance = shelf.rows("router.space.basis", MAX_RANK), engine.glance.width
     shapes = {"mean": (glance,), "basis": (rank, glance), "gain": (rank,), "scale": (), "radius": ()}
     space = SourceSpace(**{name: shelf.take(f"router.space.{name}", shape) for name, shape in shapes.items()})
     if space.scale <= 0 or space.radius <= 0:
         raise damaged(shelf.where, "the router's scale and radius must be positive")
     exposure = None
     if "source.exposure.black" in shelf.tensors:
-        shapes = Exposure.shapes(engine.backbone.channels)
+        shapes = Exposure.shapes(engine.network.channels)
         exposure = Exposure(**{name: shelf.take(f"source.exposure.{name}", shape) for name, shape in shapes.items()})
         if (exposure.black == exposure.white).any():
             raise damaged(shelf.where, "the exposure's black and white must differ")
@@ -255,7 +272,7 @@ def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibrati
     return Calibration(
         **manifest.calibration.model_dump(),
         space=space,
-        centre=shelf.take("router.centre", (engine.backbone.descriptor_width,)),
+        centre=shelf.take("router.centre", (engine.whole.width,)),
         source={name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()},
         pictures=bool(shelf.take("source.pictures", (), torch.bool)),
         exposure=exposure,
@@ -284,7 +301,7 @@ def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> 
     contexts = {name: shelf.take(f"contexts.{index}", None) for index, name in enumerate(manifest.streams)}
     aggregator = cfa.aggregator(engine.settings)
     for name, context in contexts.items():
-        if aggregator is None or not aggregator.accepts(context, engine.backbone.classes):
+        if aggregator is None or not aggregator.accepts(context, engine.network.outputs):
             raise damaged(shelf.where, f"the context of stream {name!r} does not suit cfa={engine.settings.cfa!r}")
     shelf.finish()
     return State(state.calibration, Bank(domains, experts), contexts)

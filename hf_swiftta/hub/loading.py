@@ -6,7 +6,8 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import torch
 import transformers
 
-from ..backbones import BACKBONES, unsupported
 from ..media.processors import from_timm
-from . import card, folder, manifest, origins, preprocessing, remote
+from ..models.names import architectures
+from . import adapters, card, folder, manifest, origins, preprocessing, remote
+from .adapters import Adapter
 from .format import Package
 from .manifest import Origin
 from .remote import Access
@@ -57,6 +59,36 @@ class Place:
 
     def model(self, options: Mapping[str, Any], architecture: str | None = None) -> Any:
         """The base model, with no code of the repository's. `options` are transformers' loading arguments."""
+        if (adapter := self._adapter()) is None:
+            return self._network(options, architecture, None)
+        base = self._base_of(adapter)
+        labels = (self._config() if self._first_of(card.MODEL_CONFIG) else base._config()).get("id2label") or {}
+        if "id2label" not in options and adapter.outputs:  # It brings a head, for which the base's names may not do.
+            count = adapter.outputs
+            named = {int(index): name for index, name in labels.items()} if len(labels) == count else None
+            options = {**options, "id2label": named or {index: f"LABEL_{index}" for index in range(count)}}
+        own = adapter.architecture if adapter.architecture in architectures() else None
+        return adapter.applied_to(base._network(options, architecture or own, adapter))
+
+    def _adapter(self) -> Adapter | None:
+        if (config := self._first_of(adapters.CONFIG)) is None:
+            return None
+        with self._reading():
+            return Adapter(self.name, config, self._first_of(*adapters.WEIGHTS))
+
+    def _base_of(self, adapter: Adapter) -> Place:
+        if self._first_of(*_SAFETENSORS, *_PICKLED):
+            return self
+        if not adapter.base:
+            raise ValueError(
+                f"{self.name} is a PEFT adapter that names no base model. Load it with peft, and wrap that."
+            )
+        try:
+            return Place.find(adapter.base, adapter.revision, "", self.access)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"Cannot find the base model of the adapter at {self.name}: {error}") from error
+
+    def _network(self, options: Mapping[str, Any], architecture: str | None, adapter: Adapter | None) -> Any:
         if not self._first_of(card.MODEL_CONFIG):
             raise FileNotFoundError(f"{self.name} holds neither a bank ({manifest.NAME}) nor a model (config.json).")
         config = self._config()
@@ -64,19 +96,38 @@ class Place:
             architecture = "TimmWrapperForImageClassification"
             if not transformers.utils.is_timm_available():
                 raise ValueError(f"{self.name} is a timm model. Install timm to load it.")
-        architecture = architecture or (config.get("architectures") or [config.get("model_type")])[0]
-        if architecture not in BACKBONES:
-            raise ValueError(f"{self.name}: {unsupported(str(architecture))}")
+        architecture = architecture or (config.get("architectures") or [None])[0]
+        if architecture is None or (adapter and architecture not in architectures()):  # which may bring the head
+            kind = config.get("model_type")
+            architecture = next((name for name, own in architectures().items() if own == kind), str(kind))
+        if architecture not in architectures():
+            raise ValueError(
+                f"{self.name}: {architecture} is not supported, since it is none of transformers' image classifiers or "
+                "semantic segmenters. Build the model with its head yourself, and pass it to SwiTTAWrapper()."
+            )
         if any("attn_implementation" in key and "/" in str(value) for key, value in config.items()):
             options = {"attn_implementation": None, **options}  # that names a kernel on the Hub, which is code
         snapshot = self._pickled_snapshot(options)
         name, where = (str(snapshot), {}) if snapshot else (self.name, self._arguments())
-        try:
+        options = {"dtype": "auto", "ignore_mismatched_sizes": adapter is not None, **options}
+        with self._reading():
             model, report = getattr(transformers, architecture).from_pretrained(
-                name, **{"dtype": "auto", **options}, weights_only=True, output_loading_info=True, **where
+                name, **options, weights_only=True, output_loading_info=True, **where
             )
+        absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if absent := adapter.lacks(absent) if adapter else sorted(absent):
+            raise ValueError(f"{self.name} is no trained {architecture}: it lacks {absent[:3]}.")
+        model.name_or_path = model.config.name_or_path = self.name
+        return model
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except torch.OutOfMemoryError:
             raise
+        except ImportError as error:
+            raise ValueError(f"{self.name} needs a package that is not installed: {error}") from error
         except pickle.UnpicklingError as error:
             raise ValueError(
                 f"The weights of {self.name} are damaged, or hold more than tensors. Nothing else is unpickled, since "
@@ -84,17 +135,17 @@ class Place:
             ) from error
         except origins.UNREADABLE as error:
             raise ValueError(f"The weights of {self.name} cannot be loaded: {error!r:.300}") from error
-        if report["missing_keys"]:
-            raise ValueError(
-                f"{self.name} is no trained {architecture}: it lacks {sorted(report['missing_keys'])[:3]}."
-            )
-        model.name_or_path = model.config.name_or_path = self.name
-        return model
 
     def image_processor(self) -> Any:
+        """Its own or, for an adapter with none, its base model's."""
+        processor = self._own_processor()
+        adapter = self._adapter() if processor is None else None
+        return self._base_of(adapter)._own_processor() if adapter else processor
+
+    def _own_processor(self) -> Any:
         if any(preprocessing.described_in(self._first_of(name)) for name in preprocessing.FILES):
             return preprocessing.load(self.name, self.name, **self._arguments())
-        config = self._config()
+        config = self._config() if self._first_of(card.MODEL_CONFIG) else {}
         return from_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else None
 
     def _pickled_snapshot(self, options: Mapping[str, Any]) -> Path | None:
@@ -144,7 +195,7 @@ def base_of(package: Package, base_model: Any, options: Mapping[str, Any], acces
         if unused := sorted(options.keys() - {"dtype"}):
             raise ValueError(f"{unused[0]}= says how to load a model, but base_model= is loaded already.")
         return base_model, saved
-    if base.architecture not in BACKBONES:
+    if base.architecture not in architectures():
         raise ValueError(
             f"The bank at {package.where} was learnt on a {base.architecture}, which cannot be "
             "loaded by name. Build that module, load its weights, and pass it as base_model=."

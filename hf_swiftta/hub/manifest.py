@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..config import MAX_EXPERTS, MAX_STREAMS, Settings, SwiTTAConfig
+from ..config import MAX_EXPERTS, MAX_STREAMS, OVERRIDES, Settings, SwiTTAConfig
 from ..experts.bank import MERGES_KEPT
 from ..experts.learner import MAX_NAME
 from ..experts.standing import Fault
@@ -109,6 +109,7 @@ class Manifest(Record):
     image_processor: dict[str, Any] | None
     calibration: CalibrationRecord
     layout: list[Annotated[list[str | int], Field(min_length=2, max_length=2)]]
+    route: _Name | None = None  # the key of the router's norm. By default, the layout's first
     experts: Annotated[list[ExpertRecord], Field(max_length=MAX_EXPERTS)]
     next_id: _Id
     streams: Annotated[list[_Name], Field(max_length=MAX_STREAMS)]
@@ -129,7 +130,7 @@ class Manifest(Record):
     @property
     def settings(self) -> Settings:
         config = dataclasses.asdict(SwiTTAConfig(**self.config))
-        if missing := [name for name in config if self.config.get(name) is None]:
+        if missing := [name for name in config if self.config.get(name) is None and name not in OVERRIDES]:
             raise ValueError(f"config has no value for {', '.join(missing)}")
         return Settings(**config)
 

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backbones.base import CLASSIFICATION, Backbone
 from ..cfa import STAY, Chains
 from ..experts import lessons
 from ..experts.standing import Standing
-from ..scenes import PICTURE, Scenes
+from ..models.network import Network
+from ..routing.scenes import PICTURE, Scenes
+from ..tasks import CLASSIFICATION
 
 Tensors = dict[str, Tensor]
 
@@ -25,8 +26,8 @@ class Migration(NamedTuple):
 
     manifest: Callable[[dict[str, Any]], None]
     undo: Callable[[dict[str, Any]], None]  # for a bank that is pushed as it is
-    tensors: Callable[[Tensors, Backbone, Any], None]
-    resume: Callable[[Tensors, Backbone, Any], None]
+    tensors: Callable[[Tensors, Network, Any], None]
+    resume: Callable[[Tensors, Network, Any], None]
 
 
 def _manifest_1(data: dict[str, Any]) -> None:
@@ -40,13 +41,13 @@ def _manifest_1(data: dict[str, Any]) -> None:
 
 
 def _undo_1(data: dict[str, Any]) -> None:
-    del data["config"]["exposure"], data["config"]["recentre"]
+    del data["route"], data["config"]["exposure"], data["config"]["recentre"]
     del data["calibration"]["score"], data["calibration"]["answer"]
     for expert in data["experts"]:
         del expert["shallow"], expert["score"], expert["offset"], expert["standing"]
 
 
-def _tensors_1(tensors: Tensors, backbone: Backbone, manifest: Any) -> None:
+def _tensors_1(tensors: Tensors, network: Network, manifest: Any) -> None:
     """Format 1 kept pure noise from a ViT's experts alone, and only if the clean images were no fine texture."""
     for expert in manifest.experts:
         own = sorted(name for name in tensors if name.startswith(f"experts.{expert.id}."))
@@ -54,22 +55,23 @@ def _tensors_1(tensors: Tensors, backbone: Backbone, manifest: Any) -> None:
         tensors[f"experts.{expert.id}.marks"] = lessons.made_up(expert.images, seed)
     tensors["router.centroids"] = _not_lifted(tensors["router.centroids"])
     pictures = False
-    if dct := getattr(backbone, "dct", None):
-        coarse = tensors["source.profile"][: dct.size].view(dct.channels, dct.height, dct.width)[0, :2, :2].flatten()
+    if "source.profile" in tensors and network.patch_projection:
+        shape = network.patch_projection.weight.shape[1:]
+        coarse = tensors["source.profile"][: shape.numel()].view(shape)[0, :2, :2].flatten()
         pictures = bool(coarse[0] - coarse[1:].mean() > PICTURE)
     tensors["source.pictures"] = torch.tensor(pictures)
 
 
-def _resume_1(tensors: Tensors, backbone: Backbone, manifest: Any) -> None:
+def _resume_1(tensors: Tensors, network: Network, manifest: Any) -> None:
     tensors["router.recent"] = _not_lifted(tensors["router.recent"])
     tensors |= {f"router.scenes.{name}": tensor for name, tensor in vars(Scenes.none()).items()}
     tensors["router.scores"] = torch.zeros(0)
     for expert in manifest.experts:
         tensors |= {f"standing.{expert.id}.{name}": getattr(Standing(), name) for name in ("hearings", "answers")}
     for index in range(len(manifest.streams) if manifest.config["cfa"] == "filter" else 0):
-        beliefs, evidence = tensors[f"contexts.{index}"].view(len(STAY), -1).split([backbone.classes, 1], dim=1)
+        beliefs, evidence = tensors[f"contexts.{index}"].view(len(STAY), -1).split([network.outputs, 1], dim=1)
         verdict = (beliefs * evidence.softmax(0)).sum(0)
-        chains = Chains.start(backbone.classes)._replace(beliefs=beliefs, verdict=verdict, evidence=evidence.T[[0, 0]])
+        chains = Chains.start(network.outputs)._replace(beliefs=beliefs, verdict=verdict, evidence=evidence.T[[0, 0]])
         tensors[f"contexts.{index}"] = chains.packed()
 
 

@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ..config import SwiTTAConfig
+from ..config import OVERRIDES, SwiTTAConfig, changed
 from . import placement
+from .format import Package
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(SwiTTAConfig))
 _PASSED_ON = (
@@ -41,3 +42,19 @@ def split(arguments: Mapping[str, Any], dtype: Any) -> tuple[dict[str, Any], dic
             f"{name} is neither a field of SwiTTAConfig nor a loading argument that is passed on. {remedy}"
         )
     return fields, {name: value for name, value in options.items() if value is not None}
+
+
+def for_bank(package: Package, config: SwiTTAConfig | None, fields: Mapping[str, Any]) -> SwiTTAConfig:
+    """The bank's own config or the caller's, with `fields` changed. What the bank says of its model holds in both."""
+    saved, fields = package.manifest.settings.public(), dict(fields)
+    if config is None and fields.get("preset", saved.preset) != saved.preset:
+        if package.manifest.experts:
+            warnings.warn(
+                f"preset={fields.pop('preset')!r} does nothing: this bank's experts were learnt under "
+                f"preset={saved.preset!r}, which stays. To use the other, load the base model and calibrate it.",
+                stacklevel=4,
+            )
+        else:
+            config = SwiTTAConfig()
+    config = changed(saved if config is None else config, fields)
+    return changed(config, {name: getattr(saved, name) for name in OVERRIDES if getattr(config, name) is None})

@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from ..backbones.base import MAX_SIDE
+from ..config import MAX_SIDE
 from .manifest import damaged
 
 FILES = ("preprocessor_config.json", "processor_config.json")  # the second holds it under "image_processor"

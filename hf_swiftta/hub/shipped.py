@@ -5,10 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ..backbones.base import Backbone
-from ..calibration import Calibration
 from ..engine import Engine
 from ..media.processors import size_in
+from ..source import Calibration
 from . import folder, manifest
 from .fingerprint import Fingerprint
 from .format import decode
@@ -17,9 +16,7 @@ SOURCES = Path(__file__).parent.parent / "sources"
 _SHAPES_THE_PIXELS = ("do_normalize", "image_mean", "image_std")
 
 
-def calibration_for(
-    backbone: Backbone, fingerprint: Fingerprint, processor: dict[str, Any] | None
-) -> Calibration | None:
+def calibration_for(engine: Engine, fingerprint: Fingerprint, processor: dict[str, Any] | None) -> Calibration | None:
     """Models are recognised by their weights, so a local copy is too. Other preprocessing needs its own statistics."""
     for path in sorted(SOURCES.glob(f"*/{manifest.NAME}")):
         listed = manifest.read(path)
@@ -28,7 +25,7 @@ def calibration_for(
         if listed.base.fingerprint == fingerprint.signs and same_pixels:
             package = folder.read(path.parent)
             if package.fingerprint().matches(fingerprint):
-                return decode(package, Engine(backbone, listed.settings)).calibration
+                return decode(package, engine).calibration
     return None
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .config import Settings
+from ..config import Settings
+from ..statistics import SourceSpace, running_mean
 from .grouping import FAINT_GROUP, Criterion
 from .scenes import News, Scenes
-from .statistics import SourceSpace, running_mean
 
 SOURCE = 0
 SEARCHED = 192  # recent scenes among which new domains are sought
@@ -127,8 +127,9 @@ class Draft:
         """Eq. 2 from a point, (D,), to the source and every expert."""
         return (self.centroids - point).square().sum(1)
 
-    def recent_to_centroids(self) -> Tensor:
-        return torch.cdist(self.recent, self.centroids).square()
+    def remeasure(self) -> None:
+        """Each recent scene's distance to its nearest centroid, once the centroids have changed."""
+        self.recent_distances = torch.cdist(self.recent, self.centroids).square().amin(1)
 
     def nearest_to(self, row: int, points: Tensor) -> Tensor:
         """Those of the points, (N, D), whose nearest centroid is this one."""
@@ -170,14 +171,14 @@ class Draft:
         self.ids.append(self.next_id)
         self.counts.append(count)
         self.centroids = torch.cat([self.centroids, centroid[None]])
-        self.recent_distances = self.recent_to_centroids().amin(1)
+        self.remeasure()
         self.next_id += 1
         return self.ids[-1]
 
     def remove(self, row: int) -> None:
         del self.ids[row], self.counts[row]
         self.centroids = torch.cat([self.centroids[:row], self.centroids[row + 1 :]])
-        self.recent_distances = self.recent_to_centroids().amin(1)
+        self.remeasure()
 
     def merge_closest(self) -> bool:
         """Merge the pair that costs least by Ward's rule, which gives up little-used experts first."""

@@ -1,0 +1,49 @@
+"""The features whose statistics an expert brings back to the source's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..hooks import Taps
+from ..models.network import Network
+from ..models.points import Point
+
+
+class AcrossImages:
+    """A classifier's: the vector that its head reads. Moments within an image gain at first, and then diverge."""
+
+    watch_every = 1  # a settled expert's gap is measured on one image in this many
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.widths = network, [point.channels for point in network.head.points]
+
+    def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
+        """Tap the features. After the pass, the result gives their moments, (images, 2, F)."""
+        read = self.network.watch(taps, images)
+        return lambda: torch.stack([features := read(), features.square()], dim=1)
+
+
+class WithinImages:
+    """A segmenter's: each channel over an image's positions, at many depths."""
+
+    watch_every = 4
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        self.points, self.widths = points, [point.channels for point in points]
+
+    def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
+        seen: dict[Point, Tensor] = {}
+        for point in self.points:
+
+            def keep(hidden: Tensor, point: Point = point) -> None:
+                tokens = point.tokens(hidden, images).float()
+                seen[point] = torch.stack([tokens.mean(1), tokens.square().mean(1)], dim=1)
+
+            point.tap(taps, keep)
+        return lambda: torch.cat([seen[point] for point in self.points], dim=2)
+
+
+Alignment = AcrossImages | WithinImages

@@ -1,0 +1,52 @@
+"""A folder that PEFT saved: which model it needs, and putting the two together."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # peft opens the second with torch's weights-only reader
+_PREFIX = "base_model.model."
+
+
+class Adapter:
+    def __init__(self, name: str, config: Path, weights: Path | None) -> None:
+        if importlib.util.find_spec("peft") is None:
+            raise ValueError(f"{name} is a PEFT adapter. Install peft to load it.")
+        if weights is None:
+            raise FileNotFoundError(f"{name} has {CONFIG}, but no {WEIGHTS[0]}.")
+        from transformers.modeling_utils import load_state_dict
+
+        try:
+            settings = dict(json.loads(config.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"The {CONFIG} of {name} is not a JSON object: {error}") from error
+        self.name, self.folder = name, weights.parent
+        self.base, self.revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        self.architecture = (settings.get("auto_mapping") or {}).get("base_model_class")
+        tensors = load_state_dict(weights, weights_only=True)
+        self.shapes = {key.removeprefix(_PREFIX): tensor.shape for key, tensor in tensors.items()}
+
+    @property
+    def outputs(self) -> int | None:
+        """Of the head that it brings, if it does."""
+        heads = (shape[0] for key, shape in self.shapes.items() if "classifier" in key and "lora_" not in key and shape)
+        return min(heads, default=None)
+
+    def lacks(self, keys: Collection[str]) -> list[str]:
+        return sorted(key for key in keys if key not in self.shapes)
+
+    def applied_to(self, model: Any) -> Any:
+        import peft
+
+        with warnings.catch_warnings():  # It would go on with those layers untuned.
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            try:
+                return peft.PeftModel.from_pretrained(model, str(self.folder), torch_device="cpu")
+            except (UserWarning, RuntimeError, KeyError, TypeError) as error:
+                raise ValueError(f"The adapter at {self.name} does not fit its base model: {error!s:.300}") from error

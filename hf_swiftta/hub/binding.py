@@ -1,0 +1,115 @@
+"""What ties a wrapper to its base model and to stored banks: state goes out as a package, and comes in as one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..assembly import engine_for, task_of
+from ..config import OVERRIDES, SwiTTAConfig
+from ..engine import Engine
+from ..experts.bank import Bank
+from ..media.processors import settings_of
+from ..models.targets import Targets
+from ..serving import Server
+from ..state import Keeper, Mode, State
+from . import checkpoint, origins, rehearsal, shipped
+from .fingerprint import Fingerprint
+from .format import Package, decode, encode
+from .lineage import Lineage
+from .manifest import Origin, damaged
+
+
+class Binding:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.fingerprint, self.lineage = model, Fingerprint.of(model), Lineage()
+        self.origin, self.origin_is_a_claim = origins.claimed_by(model), True
+
+    def loaded_from(self, origin: Origin) -> None:
+        self.origin, self.origin_is_a_claim = origin, False
+
+    def new_state(self, engine: Engine, processor: Any) -> State:
+        ours = not any(getattr(engine.settings, name) for name in OVERRIDES)
+        calibration = shipped.calibration_for(engine, self.fingerprint, settings_of(processor)) if ours else None
+        return State(calibration or engine.own_calibration(), Bank.empty(engine.point_width), {})
+
+    # Coming in
+
+    def restored(self, server: Server, package: Package, config: SwiTTAConfig, mode: Mode) -> Server:
+        """A server of the bank, on the layers that the bank lists, unless `config` names others."""
+        listed, task, targets = self._checked(package).manifest, server.engine.task, None
+        saved = listed.settings
+        if (config.target_modules, config.router_module) == (saved.target_modules, saved.router_module):
+            targets = Targets.recorded(task.network, [str(key) for key, _ in listed.layout], listed.route)
+            if targets is None:
+                raise damaged(package.where, "its layout does not list the layers of this model")
+        engine = engine_for(task, config, targets)
+        server = Server(engine, Keeper(self.new_state(engine, server.processor), mode), server.processor)
+        state = self.adopted(server, package)
+        server.change(lambda _: state)
+        self.lineage.descend(package, alone=True)
+        return server
+
+    def adopted(self, server: Server, package: Package) -> State:
+        """The state in a bank, under the server's settings."""
+        state = decode(package, server.engine)
+        return state.carried_over(package.manifest.settings, server.engine.settings, server.keeper.state)
+
+    def _checked(self, package: Package) -> Package:
+        if not package.fingerprint().matches(self.fingerprint):
+            raise origins.mismatch(package.where, package.manifest.base.origin, self.model)
+        return package
+
+    def reload(self, server: Server, package: Package) -> None:
+        state = self.adopted(server, self._checked(package))
+        with server.keeper.writing:
+            server.change(lambda live: replace(state, contexts=live.contexts))
+            self.lineage.descend(package, alone=True)
+
+    def merge(self, server: Server, package: Package) -> dict[int, int]:
+        other = decode(self._checked(package), server.engine)
+        with server.keeper.writing:
+            try:
+                state, ids = server.keeper.state.pooled(other, package.manifest.settings, server.engine)
+            except ValueError as error:
+                raise ValueError(f"Cannot merge the bank at {package.where}. {error}") from None
+            server.change(lambda live: replace(state, contexts=live.contexts))
+            self.lineage.descend(package, alone=False)
+        return ids
+
+    def load_entries(self, server: Server, entries: Mapping[str, Any], prefix: str, assign: bool) -> None:
+        """A wrapper's share of a `state_dict`."""
+        with server.keeper.writing:
+            new = checkpoint.Incoming.read(entries, prefix, self.model, self.fingerprint, bool(server.experts))
+            state = self.adopted(server, new.package) if new.package else None
+            if not new.fingerprint.matches(self.fingerprint):
+                self.model.load_state_dict(new.weights, strict=False, assign=assign)
+                self.fingerprint, self.origin, self.origin_is_a_claim = new.fingerprint, new.origin, True
+                network = server.engine.network
+                if network.head.measured is not None:  # on the old weights
+                    now = task_of(self.model, server.engine.settings.public(), server.processor).network.head
+                    network.head = replace(network.head, measured=now.measured)
+            if not new.keeps_state:
+                server.change(lambda _: state or self.new_state(server.engine, server.processor))
+                self.lineage.descend(new.package, alone=True)
+
+    # Going out
+
+    def package(self, server: Server, resume_state: bool = True, results: Mapping[str, float] | None = None) -> Package:
+        return encode(
+            server.keeper.state,
+            server.engine,
+            origin=self.origin,
+            fingerprint=self.fingerprint,
+            image_processor=settings_of(server.processor),
+            resume_state=resume_state,
+            results=results or {},
+        )
+
+    def to_store(self, server: Server, resume_state: bool, results: Mapping[str, float] | None) -> Package:
+        if self.origin_is_a_claim:  # checked only now, since that reads the base's files
+            self.loaded_from(origins.traced(self.origin, self.model))
+        return rehearsal.loadable(self.package(server, resume_state, results), server.engine)

@@ -1,0 +1,74 @@
+"""Calling a model of any make: getting past what it is wrapped in, and finding the logits in what it returns."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_LOGITS = ("logits", "logits_per_image", "out")  # transformers', CLIP's and torchvision's names
+
+
+def unwrapped(model: nn.Module, adapters: bool = True) -> nn.Module:
+    """What `torch.compile`, a parallel wrapper and, with `adapters`, PEFT hold. PEFT's layers are inside it."""
+    if isinstance(model, _PARALLEL):
+        return unwrapped(model.module, adapters)
+    if (inner := model._modules.get("_orig_mod")) is not None:
+        return unwrapped(inner, adapters)
+    if adapters and hasattr(type(model), "get_base_model"):
+        return unwrapped(model.get_base_model(), adapters)  # type: ignore[operator]
+    return model
+
+
+def first_weight(model: nn.Module) -> Tensor:
+    """It has the device and the dtype that the model takes. One that is quantised throughout takes fp32."""
+    weights = (weight for weight in itertools.chain(model.parameters(), model.buffers()) if weight.is_floating_point())
+    return next((weight for weight in weights if weight.itemsize > 1), torch.zeros(()))
+
+
+def stated(model: nn.Module, name: str) -> Any:
+    """A fact about the model's input, from whichever of its configs holds it."""
+    config = getattr(model, "config", None)
+    configs = (getattr(config, "vision_config", None), getattr(config, "backbone_config", None), config)
+    return next(filter(None, (getattr(part, name, None) for part in configs)), None)
+
+
+def native_size(model: nn.Module) -> tuple[int, int] | None:
+    timm = stated(model, "pretrained_cfg") or getattr(model, "pretrained_cfg", None) or {}
+    size = stated(model, "image_size") or timm.get("input_size")
+    if isinstance(size, (list, tuple)):
+        return size[-2], size[-1]
+    return (size, size) if isinstance(size, int) else None
+
+
+class Caller:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.native_size = model, native_size(model)
+        own = inspect.signature(model.forward).parameters
+        # A subclass may pass its keywords on.
+        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+        forwards = [vars(cls)["forward"] for cls in type(model).__mro__ if passes_on and "forward" in vars(cls)]
+        taken = {*own, *(name for forward in forwards for name in inspect.signature(forward).parameters)}
+        self.by_name, self.interpolates = "pixel_values" in taken, "interpolate_pos_encoding" in taken
+
+    def __call__(self, pixel_values: Tensor, **more: Any) -> Any:
+        if self.interpolates and tuple(pixel_values.shape[2:]) != self.native_size:
+            more["interpolate_pos_encoding"] = True
+        return self.model(pixel_values=pixel_values, **more) if self.by_name else self.model(pixel_values, **more)
+
+
+def logits_in(output: Any) -> Tensor | None:
+    """With one row an image, even if a head of one output has squeezed its own away."""
+    if isinstance(output, Mapping):
+        output = next((output[name] for name in _LOGITS if name in output), None)
+    output = getattr(output, "logits", output)
+    if isinstance(output, (tuple, list)) and output:
+        output = output[0]
+    if not isinstance(output, Tensor):
+        return None
+    return output.reshape(-1, 1) if output.ndim < 2 else output

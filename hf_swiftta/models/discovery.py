@@ -1,0 +1,128 @@
+"""From a module to the `Network` that describes it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .calling import Caller, logits_in, unwrapped
+from .head import Head, head_in, is_plain
+from .names import architecture_of, module_named
+from .network import Findings, Network
+from .norms import norms_in
+from .points import Point
+from .segformer import SegFormer
+from .tracing import IMAGES, MISFIT, USUAL_SIDES, Call, Trace, reached_by_gradient, trace
+from .vit import ViT
+
+DECLARED: dict[str, type[Network]] = {
+    "ViTForImageClassification": ViT,
+    "DeiTForImageClassification": ViT,
+    "DeiTForImageClassificationWithTeacher": ViT,
+    "SegformerForSemanticSegmentation": SegFormer,
+}
+SUPPORTED = (
+    "A model must take a batch of images, and return logits of shape (images, classes) or "
+    "(images, classes, height, width)."
+)
+Size = tuple[int, int]
+
+
+@torch.inference_mode(False)
+def network_of(given: Any, input_size: Size | None, processor_size: Size | None, head_module: str | None) -> Network:
+    if not isinstance(given, nn.Module):
+        hint = " To load a model by name, use SwiTTAWrapper.from_pretrained()." if isinstance(given, str) else ""
+        raise TypeError(f"{type(given).__name__} is not supported: it is no torch.nn.Module.{hint}")
+    model = unwrapped(given)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(
+            "A TorchScript module is not supported, since it takes no hooks. Wrap the one it was made from."
+        )
+    _thaw(model)
+    caller, architecture = Caller(model), architecture_of(model)
+    kind = DECLARED.get(architecture, Network)
+    stated = [size for size in (kind.probe_size, caller.native_size, processor_size) if size]
+    guesses = [(side, side) for side in USUAL_SIDES[: 1 if processor_size else None]]
+    try:
+        seen = trace(caller, [input_size] if input_size else stated + guesses)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, AttributeError, NotImplementedError) as error:
+        raise TypeError(
+            f"{architecture} is not supported: it cannot run on images alone ({error}). {SUPPORTED}"
+        ) from error
+    except MISFIT as error:
+        if input_size or not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+            tried = f"input_size={list(input_size)}" if input_size else "any usual size"
+            raise (ValueError if input_size else TypeError)(
+                f"{architecture} is not supported: it did not run on images of {tried} ({error!s:.300}). {SUPPORTED} "
+                "If it takes one size alone, pass input_size=(height, width) in the config."
+            ) from error
+        return Network(caller, architecture, _as_registered(model, architecture))
+    named = module_named(model, "head_module", head_module) if head_module else None
+    return kind(caller, architecture, _findings(caller, architecture, seen, named))
+
+
+def _thaw(model: nn.Module) -> None:
+    """Undo what would keep hooks or gradients out. No value changes."""
+    for module in model.modules():
+        # Compiled code does not notice a hook that is added later.
+        if "_compiled_call_impl" in vars(module):
+            del module._compiled_call_impl
+        if (inner := module._modules.get("_orig_mod")) is not None:
+            module.forward = inner.__call__
+        # Tensors made under inference_mode can take no part in a backward pass, but their copies can.
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.is_inference():
+                own = tensor.clone()
+                setattr(module, name, nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own)
+
+
+def _findings(caller: Caller, architecture: str, seen: Trace, named: nn.Module | None) -> Findings:
+    logits = logits_in(seen.output)
+    if logits is None or logits.ndim not in (2, 4) or len(logits) != IMAGES or not logits.is_floating_point():
+        got = "no logits" if logits is None else f"{logits.dtype} of shape {tuple(logits.shape)} for {IMAGES} images"
+        raise TypeError(f"{architecture} is not supported: it returns {got}. {SUPPORTED}")
+    norms, dense = norms_in(caller.model, seen.calls), logits.ndim == 4
+    learnable = [norm.module for norm in norms.values() if not norm.running]
+    return Findings(
+        channels=seen.pixels.shape[1],
+        outputs=logits.shape[1],
+        dense=dense,
+        norms=norms,
+        differentiable=frozenset(reached_by_gradient(caller, seen.pixels, learnable) if learnable else ()),
+        head=head_in(caller, seen, [norm for norm in norms.values() if norm.depth is not None], named, dense),
+        patch_projection=_patch_projection(seen.calls),
+        size=(seen.pixels.shape[2], seen.pixels.shape[3]),
+    )
+
+
+def _patch_projection(calls: Sequence[Call]) -> nn.Conv2d | None:
+    convolutions = [(call.module, call.given) for call in calls if isinstance(call.module, nn.Conv2d) and call.given]
+    if not convolutions:
+        return None
+    (first, given), *later = convolutions
+    tiles = first.kernel_size == first.stride and min(first.stride) > 1 and first.dilation == (1, 1)
+    plain = is_plain(first) and first.padding in ((0, 0), "valid") and first.groups == 1
+    alone = given.shape[0] == IMAGES and all(flow.shape != given.shape for _, flow in later)  # no adapter beside it
+    return first if tiles and plain and alone else None
+
+
+def _as_registered(model: nn.Module, architecture: str) -> Findings:
+    """A classifier with BatchNorm that takes some unusual size alone is read in the order in which it was built."""
+    warnings.warn(
+        f"This {architecture} did not run on images of any usual size, so its layers are taken to run in the order "
+        "in which they were added. Pass input_size=(height, width) in the config to have them traced.",
+        stacklevel=7,
+    )
+    layers = [module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Linear))]
+    norms = {key: replace(norm, depth=index) for index, (key, norm) in enumerate(norms_in(model, ()).items())}
+    last, linear = layers[-1], isinstance(layers[-1], nn.Linear)
+    head = Head((Point(last, False, last.weight.shape[1], -1 if linear else 1),), plain=linear)
+    channels = next((layer.in_channels for layer in layers if isinstance(layer, nn.Conv2d)), 3)
+    return Findings(channels, len(last.weight), False, norms, frozenset(), head, None, None)

@@ -1,0 +1,50 @@
+"""A plain copy of a model, with an expert written into it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .. import hooks
+from .points import Point
+
+
+class Value(NamedTuple):
+    """One of the model's tensors, and what it becomes."""
+
+    tensor: Tensor
+    new: Tensor
+
+
+class Shift(NamedTuple):
+    """What is added to each channel at a point, where the model has no bias to hold it."""
+
+    point: Point
+    values: Tensor
+
+
+Edit = Value | Shift
+
+
+def edited_copy(model: nn.Module, edits: Iterable[Edit]) -> Any:
+    copies: dict[int, Any] = {}
+    edited = copy.deepcopy(model, copies)
+    hooks.uninstall(edited)
+    for edit in edits:
+        if isinstance(edit, Value):
+            copies[id(edit.tensor)].copy_(edit.new.view_as(edit.tensor))
+        else:
+            point = copy.deepcopy(edit.point, copies)
+            add = point.module.register_forward_hook if point.after else point.module.register_forward_pre_hook
+            add(partial(_shifted, point, edit.values))
+    return edited
+
+
+def _shifted(point: Point, values: Tensor, _: nn.Module, arguments: hooks.Arguments, output: Any = None) -> Any:
+    hidden = output if point.after else arguments[0]
+    hidden = hidden + point.spread(values[None].to(hidden), hidden)
+    return hidden if point.after else (hidden, *arguments[1:])

@@ -1,0 +1,151 @@
+"""What a model's head reads, and how its logits answer to that."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .calling import Caller, logits_in
+from .norms import Norm
+from .points import Point, on_first
+from .tracing import MISFIT, Call, Trace, watching
+
+MOST_MEASURED = 8192  # features, for slopes that are measured: that takes their square in memory
+
+
+@dataclass(frozen=True)
+class Head:
+    """Its features are those at its points, side by side. The logits are the mean of what each point gives."""
+
+    points: tuple[Point, ...]
+    plain: bool = False  # whether the points are inputs of ordinary linear layers, whose outputs are the logits
+    measured: Tensor | None = None  # the slopes of any other
+
+    @property
+    def width(self) -> int:
+        return sum(point.channels for point in self.points)
+
+    @property
+    def has_slopes(self) -> bool:
+        return self.plain or self.measured is not None
+
+    def slopes(self, device: torch.device) -> Tensor:
+        """Each output's direction among the features: (outputs, width)."""
+        if self.measured is not None:
+            return self.measured.to(device)
+        layers: list[Any] = [point.module for point in self.points]
+        return torch.cat([layer.weight.flatten(1) for layer in layers], dim=1).float()
+
+
+def head_in(caller: Caller, trace: Trace, norms: Collection[Norm], named: nn.Module | None, dense: bool) -> Head:
+    """The last features of the pass, or the input of the module that the user `named`."""
+    logits, outlets = logits_in(trace.output), {norm.module: norm.outlet for norm in norms}
+    assert logits is not None
+    # The parts of a LoRA layer are layers too.
+    inner = {part for call in trace.calls if _is_layer(call.module) for part in list(call.module.modules())[1:]}
+    calls = [call for call in trace.calls if call.module is named or not (named or call.module in inner)]
+    found = [(call, point) for call in calls if (point := _point(call, outlets, logits.shape[1], named is not None))]
+    if not found:
+        if named is not None:
+            raise ValueError("head_module must name a module that runs, and is given one vector an image.")
+        raise TypeError(f"{type(caller.model).__name__} is not supported: it calls no layer that could be tapped.")
+    layers = [(call, point) for call, point in found if _gives(call, logits)]
+    last = (
+        layers[-2:]
+        if layers[-1:] == found[-1:] and _averaged([call for call, _ in layers[-2:]], logits)
+        else found[-1:]
+    )
+    head = Head(tuple(point for _, point in last))
+    if dense:
+        return head
+    if all(is_plain(call.module) and _gives(call, logits) for call, _ in last) and _agrees(
+        last[-1][0], logits, len(last)
+    ):
+        return replace(head, plain=True)
+    flows = [call.result if point.after else call.given for call, point in last]
+    flat = all(flow and flow.vectors is not None for flow in flows) and head.width <= MOST_MEASURED
+    return replace(head, measured=_measured(caller, trace.pixels, head.points, logits.shape[1])) if flat else head
+
+
+def is_plain(module: nn.Module) -> bool:
+    return type(module).forward in (nn.Linear.forward, nn.Conv2d.forward) and type(module.weight) is nn.Parameter
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A linear layer, which may be quantised or hold an adapter, or a convolution."""
+    return {"in_features", "out_features"} <= vars(module).keys() or isinstance(module, nn.Conv2d)
+
+
+def _point(call: Call, outlets: dict[nn.Module, Point], outputs: int, named: bool) -> Point | None:
+    module, given, result = call.module, call.given, call.result
+    if given and _is_layer(module):
+        axis = -1 if given.shape[-1] == getattr(module, "in_features", None) else 1
+        return Point(module, False, given.shape[axis], axis, given.image_axis)
+    flow = given if named else result
+    if flow is None or (flow.vectors is None and (named or module not in outlets)):
+        return None
+    if module in outlets and not named:
+        return outlets[module]
+    width = max(flow.shape[1:])
+    is_leaf = next(module.children(), None) is None
+    return (
+        Point(module, not named, width, flow.shape.index(width, 1)) if named or (is_leaf and width != outputs) else None
+    )
+
+
+def _gives(call: Call, logits: Tensor) -> bool:
+    """Whether it is a layer with an output for each logit, from one position each."""
+    module: Any = call.module
+    pointwise = getattr(module, "kernel_size", (1, 1)) == (1, 1) and getattr(module, "groups", 1) == 1
+    outputs = getattr(module, "out_features", getattr(module, "out_channels", None))
+    return _is_layer(module) and pointwise and outputs == logits.shape[1]
+
+
+def _vectors(call: Call) -> Tensor | None:
+    return call.result.vectors if call.result else None
+
+
+def _averaged(calls: Sequence[Call], logits: Tensor) -> bool:
+    """Whether the logits are the mean of two layers', as a distilled model's are."""
+    outputs = [vectors for call in calls if (vectors := _vectors(call)) is not None]
+    if len(outputs) != 2 or logits.ndim != 2 or outputs[0].shape != logits.shape:
+        return False
+    return bool(torch.dist(torch.stack(outputs).mean(0), logits.float()) < 0.1 * torch.dist(outputs[1], logits.float()))
+
+
+def _agrees(call: Call, logits: Tensor, layers: int) -> bool:
+    """Whether its outputs are the logits in their order. A temperature or a softmax may come between."""
+    vectors = _vectors(call)
+    return layers > 1 or vectors is None or torch.equal(vectors.argmax(1), logits.argmax(1))
+
+
+@torch.no_grad()
+def _measured(caller: Caller, pixels: Tensor, points: Sequence[Point], outputs: int) -> Tensor | None:
+    """The slopes by differences: one image's features become a batch, in which each row has one of them moved.
+
+    That takes no gradient, and sees whatever follows: a slice of the classes, or text embeddings.
+    """
+    slopes, steps = [], list[Tensor]()
+
+    def fanned(features: Tensor) -> Tensor:
+        row, width = features.flatten().float(), features.numel()
+        steps.append(row.square().mean().sqrt().clamp_min(1e-3))
+        rows = row + steps[-1] * torch.eye(width + 1, device=row.device)[:, 1:]
+        return rows.to(features.dtype).view(-1, *features.shape[1:])
+
+    for point in points:
+        before = None if point.after else lambda _, arguments: on_first(fanned, arguments)
+        after = (lambda _, __, output: fanned(output)) if point.after else None
+        try:
+            with watching(caller.model, [point.module], before, after):
+                logits = logits_in(caller(pixels[:1].clone()))
+        except MISFIT:
+            return None
+        if logits is None or logits.shape != (point.channels + 1, outputs) or not logits.isfinite().all():
+            return None
+        slopes.append((logits[1:].float() - logits[0].float()).T * (len(points) / steps[-1]))
+    return torch.cat(slopes, dim=1).cpu()

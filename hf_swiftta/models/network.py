@@ -1,0 +1,137 @@
+"""What a model offers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..hooks import Taps
+from .calling import Caller, first_weight
+from .head import Head
+from .norms import Norm
+from .points import Point
+
+
+class Stop(Exception):
+    """Raised by a tap, to end a pass."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What tracing shows of any model."""
+
+    channels: int
+    outputs: int  # logits an image, or a pixel
+    dense: bool  # whether they are a pixel's
+    norms: Mapping[str, Norm]
+    differentiable: frozenset[nn.Module]  # the norms that a gradient reaches
+    head: Head
+    patch_projection: nn.Conv2d | None  # a first layer whose patches do not overlap
+    size: tuple[int, int] | None  # at which it was traced. None if it took no size that was tried
+
+
+class Network:
+    """Any model. A subclass declares what tracing cannot know of one architecture: its keys, and its shortcuts."""
+
+    probe_size: ClassVar[tuple[int, int] | None] = None
+    prompted_blocks: Sequence[nn.Module] = ()  # that take extra tokens
+    first_norm: str | None = None  # the key of the first to adapt, if that is not left to the general rule
+
+    def __init__(self, caller: Caller, architecture: str, findings: Findings) -> None:
+        self.caller, self.architecture, self.findings = caller, architecture, findings
+        self.model: Any = caller.model
+        self.channels, self.outputs, self.head = findings.channels, findings.outputs, findings.head
+        self.norms, self.patch_projection = findings.norms, findings.patch_projection
+
+    def rename(self, keys: Mapping[nn.Module, str]) -> None:
+        self.norms = {keys.get(norm.module, key): norm for key, norm in self.norms.items()}
+
+    @property
+    def device(self) -> torch.device:
+        return first_weight(self.model).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return first_weight(self.model).dtype
+
+    @property
+    def labels(self) -> Mapping[int, str]:
+        """The config's names, if it has one for each output and no more. Otherwise the outputs' numbers."""
+        named = getattr(getattr(self.model, "config", None), "id2label", None) or {}
+        fits = len(named) == self.outputs and all(index in named for index in range(self.outputs))
+        return named if fits else {index: str(index) for index in range(self.outputs)}
+
+    def __call__(self, pixel_values: Tensor, **more: Any) -> Any:
+        try:
+            return self.caller(pixel_values, **more)
+        except (RuntimeError, AssertionError) as error:
+            about_size = any(word in str(error) for word in ("size", "shape", "height", "width", "divisible"))
+            if not about_size or "memory" in str(error):
+                raise
+            shape = tuple(pixel_values.shape)
+            raise ValueError(f"The model cannot take pixel_values of shape {shape}: {error}") from error
+
+    def check_size(self, height: int, width: int, processor: Any) -> None:
+        """Raise `ValueError` for a size that the model is known not to take."""
+
+    # The router's view
+
+    def route_point(self, norm: Norm) -> Point:
+        """Where to read a norm's input."""
+        return norm.inlet
+
+    def patches(self, tokens: Tensor) -> Tensor:
+        """(images, tokens, C) without the tokens that stand for no part of the image."""
+        return tokens
+
+    @torch.compiler.disable
+    def up_to(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The tensor at a point, from a pass that goes no further."""
+        taps, seen = Taps(), list[Tensor]()
+
+        def stop(hidden: Tensor) -> None:
+            seen.append(hidden)
+            raise Stop
+
+        point.tap(taps, stop)
+        with taps, contextlib.suppress(Stop):
+            self(**inputs)
+        if not seen:
+            raise self.never_calls(point)
+        return seen[0]
+
+    def glance(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The same, of as much of each image as a router needs."""
+        return self.up_to(point, inputs)
+
+    def never_calls(self, point: Point) -> ValueError:
+        return ValueError(f"This {self.architecture} never calls its early {point.module}, so it cannot be routed.")
+
+    # Learning
+
+    def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
+        """Tap a classifier's features. After the pass, the result gives them: (images, head.width)."""
+        seen: dict[Point, Tensor] = {}
+        for point in self.head.points:
+
+            def keep(hidden: Tensor, point: Point = point) -> None:
+                seen[point] = point.tokens(hidden, images).float().mean(1)
+
+            point.tap(taps, keep)
+        return lambda: torch.cat([seen[point] for point in self.head.points], dim=1)
+
+    def prototypes(self) -> Tensor:
+        """Each output's direction among those features, (outputs, head.width), if the head has slopes."""
+        return self.head.slopes(self.device)
+
+    def speed_up(self, taps: Taps) -> None:
+        """Spare this pass work that neither the logits nor a learner depend on."""
+
+    def shortcut_modules(self) -> list[nn.Module]:
+        """What a subclass taps."""
+        return []

@@ -1,0 +1,132 @@
+"""A model's normalisation layers. They are known by what they do, whatever their class."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .points import Point
+from .tracing import IMAGES, MISFIT, Call, Flow
+
+_CHANNEL_AXES: dict[Any, int] = {nn.LayerNorm.forward: -1, nn.RMSNorm.forward: -1, nn.GroupNorm.forward: 1}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """It gives n * weight + bias at its outlet, where n is its normalised input."""
+
+    inlet: Point
+    outlet: Point  # before any activation that is part of it
+    depth: int | None  # its place in the pass, if it runs
+    spatial: bool = True  # whether it sees several positions an image
+    running: bool = False  # whether it normalises by stored statistics, as BatchNorm does
+    weight_name: str = "weight"
+    bias_name: str = "bias"
+    weight_offset: float = 0.0  # some store their weight less 1
+
+    @property
+    def module(self) -> Any:
+        return self.inlet.module
+
+    @property
+    def width(self) -> int:
+        return self.inlet.channels
+
+    @property
+    def stored(self) -> tuple[Any, Any]:
+        """Its own weight and bias. Either may be None."""
+        return getattr(self.module, self.weight_name, None), getattr(self.module, self.bias_name, None)
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias in effect, each (channels,)."""
+        weight, bias = self.stored
+        weight = torch.ones_like(self.module.running_mean) if weight is None else weight.flatten()
+        bias = torch.zeros_like(weight) if bias is None else bias.flatten()
+        return weight + self.weight_offset if self.weight_offset else weight, bias
+
+    @property
+    def eps(self) -> float:
+        return getattr(self.module, "eps", 1e-5)
+
+
+def norms_in(model: nn.Module, calls: Sequence[Call]) -> dict[str, Norm]:
+    """The norms under keys that outlive transformers' module names.
+
+    Those with running statistics are `norm0` and so on, as registered. The others are `layer0` and so on, as they run.
+    """
+    first: dict[nn.Module, tuple[int, Flow]] = {}
+    for depth, call in enumerate(calls):
+        if call.given and call.result and call.given.shape == call.result.shape:
+            first.setdefault(call.module, (depth, call.given))
+    running = sorted(filter(_keeps_statistics, model.modules()), key=lambda m: not isinstance(m, nn.BatchNorm2d))
+    others = (_affine_norm(module, *seen) for module, seen in first.items() if not _keeps_statistics(module))
+    return {
+        **{f"norm{index}": _batch_norm(module, *first.get(module, ())) for index, module in enumerate(running)},
+        **{f"layer{index}": norm for index, norm in enumerate(filter(None, others))},
+    }
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    own = dict(module.named_buffers(recurse=False))
+    return all(name in own and own[name].ndim == 1 for name in ("running_mean", "running_var"))
+
+
+def _batch_norm(module: Any, depth: int | None = None, flow: Flow | None = None) -> Norm:
+    inlet = Point(module, False, len(module.running_mean), 1)
+    spatial = flow is None or flow.shape != (IMAGES, inlet.channels)
+    return Norm(inlet, replace(inlet, after=True), depth, spatial, running=True)
+
+
+def _affine_norm(module: nn.Module, depth: int, flow: Flow) -> Norm | None:
+    own = dict(module.named_parameters(recurse=False))
+    names = sorted(own, key=lambda name: name in ("bias", "beta"))
+    widths = {size for weight in own.values() for size in (weight.numel(), max(weight.shape, default=0))}
+    if not 1 <= len(names) <= 2 or len(widths) != 1 or (width := widths.pop()) < 2:
+        return None
+    if type(module).forward in _CHANNEL_AXES and own[names[0]].ndim == 1:
+        found: tuple[str, int, float] | None = ("", _CHANNEL_AXES[type(module).forward], 0.0)
+    else:
+        found = _tried(module, names, flow)
+    if found is None:
+        return None
+    child, axis, offset = found
+    inlet = Point(module, False, width, axis, flow.image_axis)
+    outlet = replace(inlet, module=module.get_submodule(child), after=not child)
+    return Norm(inlet, outlet, depth, flow.vectors is None, False, names[0], (names[1:] or [""])[0], offset)
+
+
+@torch.no_grad()
+def _tried(module: nn.Module, names: Sequence[str], flow: Flow) -> tuple[str, int, float] | None:
+    """Whether a copy of it acts as a norm; and if so its outlet's child module, channel axis and weight offset."""
+    twin, seen = copy.deepcopy(module).to("cpu", torch.float32).eval(), dict[str, Tensor]()
+    for name, child in twin.named_children():
+        child.register_forward_pre_hook(lambda _, given, name=name: seen.update({name: given[0].clone()}))
+    given = torch.randn(flow.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    ramp = torch.linspace(0.5, 2, twin.get_parameter(names[0]).numel(), device="cpu")
+
+    def run(given: Tensor, weight: Tensor, bias: Tensor) -> dict[str, Tensor]:
+        for name, values in zip(names, (weight, bias), strict=False):
+            twin.get_parameter(name).view(-1).copy_(values)
+        return {"": twin.forward(given.clone()), **seen}
+
+    def close(first: Tensor, second: Tensor) -> bool:
+        return torch.allclose(first, second, rtol=0.01, atol=0.01)
+
+    try:
+        nothing, unit = 0 * ramp, torch.ones_like(ramp)
+        zero, one = run(given, nothing, nothing), run(given, unit, nothing)
+        ramped = run(3 * given, ramp, -ramp)  # a norm does not heed its input's scale
+    except (*MISFIT, TypeError):
+        return None
+    for child in (name for name, tensor in ramped.items() if tensor.shape == given.shape):
+        normalised, offset = one[child] - zero[child], float(zero[child].any())
+        for axis in (axis for axis, length in enumerate(flow.shape) if length == len(ramp) and axis != flow.image_axis):
+            expected = normalised.movedim(axis, -1) * (ramp + offset) - ramp * (len(names) - 1)
+            if normalised.any() and close(ramped[child].movedim(axis, -1), expected):
+                return child, -1 if axis == given.ndim - 1 else axis, offset
+    return None

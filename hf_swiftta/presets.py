@@ -1,0 +1,129 @@
+"""A config's open fields, filled in for a model; and the fields that do not suit it."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .config import OVERRIDES, Settings, SwiTTAConfig
+from .models.targets import Targets
+from .tasks import Task
+
+Fields = Mapping[str, Any]
+
+#: What the paper's method changes for every model.
+_PAPER: Fields = {
+    "router": "paper",
+    "router_momentum": 0.95,
+    "exposure": False,
+    "recentre": False,
+    "equaliser": False,
+    "delta_units": "plain",
+    "class_term": False,
+    "statistics_momentum": 0.99,
+    "schedule": "constant",
+    "settle_after": 0,
+    "guard": False,
+    "cfa": "window",
+    "cfa_protect": 1.0,
+    "cfa_feedback": False,
+}
+_PAPER_VIT: Fields = {
+    "prompts": 8,
+    "alignment_weight": 60.0,
+    "entropy_weight": 3.0,
+    "optimizer": "sgd",
+    "learning_rate": 5e-3,
+    "gradient_momentum": 0.0,
+}
+#: TRIBE's rate and common share, up to a number of classes: CIFAR-10, CIFAR-100, ImageNet.
+_TRIBE = ((10, 0.01, 0.0), (100, 0.05, 0.1), (float("inf"), 0.5, 0.5))
+
+_OF_GRADIENTS = (
+    *("delta_units", "alignment_weight", "entropy_weight", "optimizer", "learning_rate", "gradient_momentum"),
+    *("variance_momentum", "schedule", "settle_after", "checkpointing"),
+)
+_OF_STATISTICS = ("batch_norm", "test_share", "class_rate", "common_share")
+_OF_CFA = ("cfa_window", "cfa_protect", "cfa_feedback")
+
+
+def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
+    """Raises for a part that the model has no place for, and warns of a field that would do nothing."""
+    fields = dataclasses.asdict(config)
+    given = {name: value for name, value in fields.items() if value is not None}
+    if fault := unsuited(given, task, targets):
+        raise ValueError(fault)
+    preset = _preset(config.preset, task, targets) | {name: off for name, off, _ in _impossible(task, targets)}
+    # In a config with every field filled in, as a bank's is, only a value other than the preset's was asked for.
+    complete, usual = given.keys() >= fields.keys() - set(OVERRIDES), vars(Settings(**preset))
+    for names, reason in _idle(task, targets):
+        if idle := [name for name in names if name in given and not (complete and given[name] == usual[name])]:
+            warnings.warn(f"Setting {', '.join(idle)} does nothing for this model: {reason}.", stacklevel=6)
+    settings = Settings(**(preset | given))
+    if not (settings.alignment_weight or settings.entropy_weight):
+        raise ValueError("alignment_weight and entropy_weight are both 0, so there is no loss. Raise one of them.")
+    return settings
+
+
+def unsuited(given: Fields, task: Task, targets: Targets) -> str | None:
+    """What is wrong with the first field that turns on a part for which the model has no place."""
+    for name, off, reason in _impossible(task, targets):
+        if given.get(name, off) != off:
+            return f"{name}={given[name]!r} does not fit this model: {reason}. Leave {name} unset."
+    return None
+
+
+def _preset(name: str, task: Task, targets: Targets) -> dict[str, Any]:
+    """What differs from `Settings`, which holds the default for a classifier that learns deltas."""
+    paper = name == "paper"
+    fields: dict[str, Any] = dict(_PAPER) if paper else {}
+    if targets.statistics:
+        rate, common = next((rate, common) for most, rate, common in _TRIBE if task.network.outputs <= most)
+        balanced = {"batch_norm": "balanced", "class_rate": rate, "common_share": common}
+        fields |= {"separation": 0.15, **(balanced if paper else {"statistics_momentum": 0.98})}
+    elif task.dense:
+        fields |= {"gradient_momentum": 0.9, "variance_momentum": 0.999, "images_per_step": 1}
+        fields |= {"learning_rate": 6e-5} if paper else {"schedule": "gap", "learning_rate": 3e-3, "settle_after": 800}
+    elif paper:
+        fields |= _PAPER_VIT
+    return fields | ({"separation": 0.3} if task.dense else {})
+
+
+def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
+    """Parts that must be off: each one's field, the value that is off, and why."""
+    network = task.network
+    if targets.statistics:
+        for name in ("equaliser", "prompts", "entropy_weight", "class_term", "checkpointing"):
+            yield name, type(getattr(Settings, name))(), "a CNN's experts hold statistics and take no gradient"
+    if task.dense:
+        yield "cfa", "off", "CFA pools frames that share one class, and a segmented frame has a class at every pixel"
+        yield "recentre", False, "it is for classifiers, whose head reads one vector an image"
+        yield "equaliser", False, "it is for classifiers whose patches do not overlap"
+    elif not task.one_class:
+        yield "cfa", "off", "CFA pools frames that share one class, and this head has a yes or a no for each label"
+    if not task.one_class:
+        for name, off in (("entropy_weight", 0.0), ("class_term", False)):
+            yield name, off, "with no one class an image, it learns from the alignment loss alone"
+    if not network.head.has_slopes:
+        yield "class_term", False, "how its logits depend on its features could not be measured"
+    if network.patch_projection is None:
+        yield "equaliser", False, "its first layer is no plain convolution over patches that do not overlap"
+    if not network.prompted_blocks:
+        yield "prompts", 0, "only ViT and DeiT take extra tokens, for which a grid has no place"
+    elif not targets.norms:
+        yield "prompts", 0, "it takes no gradient"
+
+
+def _idle(task: Task, targets: Targets) -> Iterator[tuple[tuple[str, ...], str]]:
+    if targets.statistics:
+        yield ("layer_norms", *_OF_GRADIENTS), "its experts hold BatchNorm statistics, and take no gradient"
+    else:
+        yield _OF_STATISTICS, "its experts hold no BatchNorm statistics"
+    if not targets.norms:
+        yield ("layer_norms", *_OF_GRADIENTS), "no gradient reaches a norm of it, as when it is quantised"
+    if not task.one_class:
+        yield _OF_CFA, "CFA needs one class an image"
+    if not (task.dense or task.network.head.has_slopes):
+        yield ("recentre",), "how its logits depend on its features could not be measured"

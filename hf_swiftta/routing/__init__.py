@@ -1,0 +1,1 @@
+"""How an image is described, and which expert serves it."""

@@ -1,0 +1,109 @@
+"""What the router is told of an image."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..models.network import Network
+from ..models.norms import Norm
+from ..models.points import Point
+from ..models.targets import Targets
+from ..numerics import finite, full_precision
+from ..objective import mean_and_deviation
+from ..spectrum import PatchDCT, spectrum
+from ..statistics import describe, raw_moments, standardised
+
+SPECTRUM_WEIGHT = 0.2  # in a descriptor, beside the features
+SPECTRUM_SIDE = 8  # of its patches, for a model that has none of its own, or only small ones
+Inputs = Mapping[str, Tensor]
+
+
+class Describer(ABC):
+    width: int
+    point: Point | None = None  # if a pass of the whole model shows all that it needs, it is here
+
+    @abstractmethod
+    def look(self, inputs: Inputs) -> Tensor:
+        """What it needs of the network, from a pass of its own."""
+
+    @abstractmethod
+    def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor: ...
+
+    def describe(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        """Descriptors on the host, (images, width), given what `look` gives."""
+        with full_precision(pixels):
+            return finite(self._summary(pixels, hidden).cpu())
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.describe(inputs["pixel_values"], self.look(inputs))
+
+    def source_descriptor(self) -> Tensor | None:
+        """The mean descriptor of clean images, if the model itself holds it."""
+        return None
+
+
+class Features(Describer):
+    """Each channel's mean and deviation over an image, at an early norm's input. The paper's."""
+
+    point: Point
+
+    def __init__(self, network: Network, norm: Norm) -> None:
+        self.network, self.norm, self.point, self.width = network, norm, network.route_point(norm), 2 * norm.width
+
+    def look(self, inputs: Inputs) -> Tensor:
+        return self.network.up_to(self.point, inputs)
+
+    def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        return describe(self.network.patches(self.point.tokens(hidden, len(pixels))))
+
+
+class BatchNormFeatures(Features):
+    """The same, in the units of the norm's running statistics."""
+
+    def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        mean, variance = self.norm.module.running_mean.float(), self.norm.module.running_var.float()
+        moments = standardised(raw_moments(hidden, len(pixels)), mean, variance + self.norm.eps)
+        return torch.cat(mean_and_deviation(moments.transpose(0, 1)), dim=1)
+
+    def source_descriptor(self) -> Tensor:
+        variance = self.norm.module.running_var.float().cpu()
+        return torch.cat([torch.zeros_like(variance), (variance / (variance + self.norm.eps)).sqrt()])
+
+
+class Glance(Describer):
+    """Features, from as little of the image as will do, and its spectrum, which costs next to nothing.
+
+    For a model with no norm to read, each colour's mean and deviation stand for the features.
+    """
+
+    def __init__(self, network: Network, features: Features | None) -> None:
+        self.network, self.features = network, features
+        own = network.patch_projection.kernel_size if network.patch_projection else (0, 0)
+        side = min(SPECTRUM_SIDE, max(1, min(network.findings.size or (0, 0)) // 2))
+        self.dct = PatchDCT(network.channels, *(own if min(own) >= side or network.prompted_blocks else (side, side)))
+        self.width = (features.width if features else 2 * network.channels) + self.dct.size
+
+    def look(self, inputs: Inputs) -> Tensor:
+        return self.network.glance(self.features.point, inputs) if self.features else inputs["pixel_values"]
+
+    def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        if self.features:
+            features = self.features._summary(pixels, hidden)
+        else:
+            features = torch.cat(torch.std_mean(pixels.float(), (2, 3), correction=0), dim=1)
+        return torch.cat([features, SPECTRUM_WEIGHT * spectrum(self.dct(pixels))], dim=1)
+
+
+def describers(network: Network, targets: Targets) -> tuple[Describer, Describer]:
+    """The paper's router's, and that of the others."""
+    if targets.route is None:
+        return (glance := Glance(network, None)), glance
+    norm = network.norms[targets.route]
+    whole = (BatchNormFeatures if norm.running else Features)(network, norm)
+    # Only a classifier with an equaliser must be routed in a pass of its own anyway.
+    ahead = network.prompted_blocks or (network.patch_projection and not (targets.statistics or network.findings.dense))
+    return whole, Glance(network, whole) if ahead else whole

@@ -1,0 +1,274 @@
+"""Calls on a model: their mode, CFA's contexts, and the one commit that ends each."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import cfa
+from .calibration import calibrate
+from .engine import Engine, Frames, Plan, Step
+from .experts.bank import Bank, ExpertSummary, checked_name
+from .experts.learner import Expert
+from .hooks import Taps
+from .media import processors
+from .media.clean import calibration_pixels
+from .media.footage import read_frames
+from .media.images import batched
+from .media.picture import Needs, Picture
+from .models.calling import unwrapped
+from .models.edits import Shift, edited_copy
+from .numerics import finite
+from .outputs import SwiTTAOutput
+from .routing.router import SOURCE
+from .state import Keeper, Mode, State
+from .tallies import Route
+from .tasks.base import Batch, rows_of
+
+_LOG = logging.getLogger("hf_swiftta")
+DEFAULT_STREAM = "default"
+UNADAPTED = Route(SOURCE, False, SOURCE)
+Streams = str | Sequence[str] | None
+
+
+def server_of(wrapper: Any) -> Server:
+    """The one way into a wrapper, for the rest of this package."""
+    return wrapper._server
+
+
+class Server:
+    def __init__(self, engine: Engine, keeper: Keeper, processor: Any) -> None:
+        self.engine, self.keeper, self.processor = engine, keeper, processor
+
+    def fork(self) -> Server:
+        """One that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
+        return Server(self.engine, Keeper(self.keeper.state, self.keeper.mode), self.processor)
+
+    # Inputs
+
+    @property
+    def needs(self) -> Needs:
+        return processors.needs_of(self.processor, self.engine.network.channels)
+
+    def preprocess(self, image: Picture) -> Tensor:
+        if self.processor is None:
+            raise ValueError(
+                "This wrapper has no image processor, so it takes only pixel_values. "
+                "Set model.image_processor, or pass image_processor= when you wrap the model."
+            )
+        return processors.preprocess(self.processor, image, self.engine.network.channels)
+
+    def prepare(self, pixels: Tensor) -> Batch:
+        network, calibration = self.engine.network, self.keeper.state.calibration
+        if network.model.training:
+            network.model.eval()
+        ends = processors.ends_of(self.processor, network.channels)
+        if ends is None and calibration and calibration.exposure:
+            ends = torch.stack([calibration.exposure.black, calibration.exposure.white])
+        return self.engine.task.inputs(pixels, self.processor, ends)
+
+    def calibrate(self, clean: Any, reset: bool, max_images: int, credit: str | None) -> None:
+        with self.keeper.writing:
+            if self.experts and not reset:
+                raise ValueError(
+                    f"This wrapper has {len(self.experts)} experts, learnt against its present calibration. "
+                    "Pass reset=True to calibrate anew and lose them."
+                )
+            images = calibration_pixels(clean, self.preprocess, self.needs, max_images)
+            batches = map(self.prepare, batched(images, self.engine.task.batch_size))
+            ends = processors.black_and_white(self.processor, self.engine.network.channels)
+            calibration = replace(calibrate(self.engine, batches, ends), credit=credit)
+            self.keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
+
+    # Calls
+
+    @torch.compiler.disable
+    @torch.inference_mode(False)
+    def call(self, pixel_values: Tensor, stream: Streams) -> SwiTTAOutput:
+        inputs = self.prepare(pixel_values)
+        return self._output(*self._serve([inputs], _streams(stream, len(pixel_values)), lambda _, row: row))
+
+    def call_compiled(self, pixel_values: Tensor, stream: Streams) -> SwiTTAOutput:
+        """The same under `torch.compile`, which can hold a frozen network: in two graphs, either side of the router."""
+        frames = self._frames_if_frozen(pixel_values)
+        if frames is None:
+            return self.call(pixel_values, stream)
+        with torch.no_grad():
+            plan, taps = self._attached(frames, self.engine.describer.look(frames.inputs))
+            with taps:
+                outputs = self.engine.task.run(frames.inputs)
+        return self._finished(frames, plan, outputs, stream)
+
+    @torch.compiler.disable
+    def _frames_if_frozen(self, pixel_values: Tensor) -> Frames | None:
+        if self.keeper.mode != "frozen":
+            return None
+        return self.engine.frames(self.keeper.state.calibrated(), self.prepare(pixel_values))
+
+    @torch.compiler.disable
+    def _attached(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps]:
+        state, taps = self.keeper.state, Taps()
+        plan = self.engine.plan(state.calibrated(), state.bank, frames, hidden, learn=False)
+        self.engine.attach(taps, plan, plan.groups[0])
+        return plan, taps
+
+    @torch.compiler.disable
+    @torch.inference_mode(False)
+    def _finished(self, frames: Frames, plan: Plan, outputs: Batch, stream: Streams) -> SwiTTAOutput:
+        alone = [rows_of(outputs, row) for row in range(len(finite(outputs["logits"])))]
+        results = self._commit(alone, plan.routes, [frames.outlines], _streams(stream, len(alone)), "frozen", None)
+        return self._output(results, alone, plan.routes)
+
+    def _output(self, results: list[Batch], alone: list[Batch], routes: list[Route]) -> SwiTTAOutput:
+        outputs = {name: torch.stack([row[name] for row in alone]) for name in alone[0]}
+        logits = torch.stack([row["logits"] for row in results]).to(self.engine.network.device)
+        return self.engine.task.output(outputs, logits, routes)
+
+    def predict(self, images: Any, stream: Streams, top_k: int, batch_size: int) -> list[Any]:
+        task = self.engine.task
+        names = _streams(stream, len(stream) if isinstance(stream, Sequence) and not isinstance(stream, str) else 1)
+        # These grow with the frames, since only reading tells how many a file has.
+        sizes: list[tuple[int, int]] = []
+        places: list[tuple[str, int, float | None]] = []
+        streams: list[str] = []
+
+        def pixels() -> Iterator[Tensor]:
+            for frame, name in zip(read_frames(images, self.needs), itertools.cycle(names or [DEFAULT_STREAM])):
+                sizes.append(frame.size)
+                places.append((frame.source, frame.number, frame.seconds))
+                streams.append(name)
+                yield self.preprocess(frame.picture)
+            if not sizes:
+                raise ValueError("predict() got no images.")
+            _streams(stream, len(sizes))
+
+        batches = map(self.prepare, batched(pixels(), batch_size))
+        results, _, routes = self._serve(batches, streams, lambda index, row: task.keep(row, sizes[index]))
+        return [
+            task.result(kept, route, top_k)._placed(*place)
+            for kept, route, place in zip(results, routes, places, strict=True)
+        ]
+
+    def _serve(
+        self, batches: Iterable[Batch], streams: list[str], keep: Callable[[int, Batch], Batch]
+    ) -> tuple[list[Batch], list[Batch], list[Route]]:
+        """Run batches and commit once. Returns what `keep` made of each image, after and before CFA, and the routes."""
+        engine, keeper, mode = self.engine, self.keeper, self.keeper.mode
+        alone: list[Batch] = []
+        routes: list[Route] = []
+        outlines: list[Tensor] = []
+        with keeper.writing if mode == "adapt" else nullcontext():
+            start = keeper.state
+            bank, settings = start.bank, engine.settings
+            aggregate = cfa.aggregator(settings) if mode == "adapt" and settings.cfa_feedback else None
+            in_context = aggregate.preview(start.contexts, streams) if aggregate else None
+            for inputs in batches:
+                if mode == "disabled":
+                    with torch.no_grad():
+                        step = Step(engine.task.run(inputs), [UNADAPTED] * len(inputs["pixel_values"]), bank)
+                else:
+                    step = engine.step(start.calibrated(), bank, inputs, mode == "adapt", in_context)
+                alone += [keep(len(routes) + row, rows_of(step.outputs, row)) for row in range(len(step.routes))]
+                routes += step.routes
+                outlines += [step.outlines] if step.outlines is not None else []
+                bank = step.bank
+            results = self._commit(alone, routes, outlines, streams, mode, bank if mode == "adapt" else None)
+        self._report(start.bank, bank)
+        return results, alone, routes
+
+    def _commit(
+        self,
+        alone: list[Batch],
+        routes: list[Route],
+        outlines: list[Tensor],
+        streams: list[str],
+        mode: Mode,
+        bank: Bank | None,
+    ) -> list[Batch]:
+        """Apply CFA, and keep its contexts and the new bank. Returns the frames in context."""
+        aggregate = None if mode == "disabled" else cfa.aggregator(self.engine.settings)
+        on_host = torch.stack([row["logits"] for row in alone]).cpu().unbind() if aggregate else ()
+        results = alone
+
+        def advance(state: State) -> State:
+            nonlocal results
+            contexts = state.contexts
+            if aggregate:
+                with torch.autocast("cpu", enabled=False):
+                    smoothed, contexts = aggregate(contexts, on_host, streams, torch.cat(outlines))
+                results = [{"logits": logits} for logits in smoothed]
+            return State(state.calibration, bank or state.bank, contexts)
+
+        self.keeper.commit(advance)
+        self.keeper.tallies.add(streams, routes, self.engine.settings.max_streams)
+        return results
+
+    def _report(self, before: Bank, after: Bank) -> None:
+        """Log what has gone wrong with an expert, once."""
+        for expert_id, expert in after.experts.items():
+            earlier = before.experts.get(expert_id) or Expert({}, {})
+            was, now = earlier.standing, expert.standing
+            if expert.course.rollbacks > earlier.course.rollbacks:
+                _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
+            if now.fault and not was.fault:
+                _LOG.warning("Expert %d was withdrawn: %s", expert_id, now.alarm(self.engine.task.classes))
+            elif now.only_answer not in (None, was.only_answer):
+                _LOG.warning("Expert %d: %s", expert_id, now.alarm(self.engine.task.classes))
+            if was.fault and not now.fault:
+                _LOG.info("Expert %d serves again.", expert_id)
+
+    # The bank
+
+    @property
+    def experts(self) -> tuple[ExpertSummary, ...]:
+        return self.keeper.state.bank.summaries(self.engine.task.classes)
+
+    @torch.inference_mode(False)
+    def change(self, change: Callable[[State], State]) -> None:
+        """Between two learning calls."""
+        with self.keeper.writing:
+            self.keeper.commit(change)
+
+    def change_bank(self, change: Callable[[Bank], Bank]) -> None:
+        self.change(lambda state: replace(state, bank=change(state.bank)))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def export(self, model: nn.Module, expert_id: int) -> nn.Module:
+        state = self.keeper.state
+        edits = self.engine.fold(state.calibrated(), state.bank.get(expert_id))
+        exported = edited_copy(unwrapped(model, adapters=False), edits)
+        if hooked := sum(isinstance(edit, Shift) for edit in edits):
+            warnings.warn(
+                f"Expert {expert_id} shifts features at {hooked} layers that have no plain bias to hold that. This copy "
+                "does it in hooks, which save_pretrained leaves out.",
+                stacklevel=5,
+            )
+        exposure = state.calibrated().exposure
+        if exposure and self.engine.settings.exposure and state.bank.domains.lifted(expert_id):
+            exported.register_forward_pre_hook(exposure.hook, with_kwargs=True)
+            warnings.warn(
+                f"Expert {expert_id} serves dark or faint frames, each of which is first corrected. No weights can do "
+                "that, so this copy does it in a hook, which save_pretrained leaves out. For an expert that is "
+                "weights alone, learn the bank with exposure=False.",
+                stacklevel=5,
+            )
+        return exported.requires_grad_()
+
+
+def _streams(stream: Streams, images: int) -> list[str]:
+    if stream is None or isinstance(stream, str):
+        stream = [DEFAULT_STREAM if stream is None else stream] * images
+    if not isinstance(stream, Sequence):
+        raise TypeError(f"stream must be a name or a list of names, got {stream!r}.")
+    if len(stream) != images:
+        raise ValueError(f"stream has {len(stream)} names for {images} images. Give one name, or one an image.")
+    return [checked_name("A stream's name", name) for name in stream]

@@ -1,0 +1,135 @@
+"""The contract between the step and a task."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..config import MAX_SIDE
+from ..media.scale import check_pixels
+from ..models.calling import logits_in
+from ..models.network import Network
+from ..numerics import non_finite_rows
+from ..outputs import SwiTTAOutput
+from ..routing.scenes import News
+from ..tallies import Route
+
+#: A model's inputs or outputs by name, with one row an image. They include `pixel_values` or `logits`.
+Batch = Mapping[str, Tensor]
+
+
+def rows_of(batch: Batch, rows: int | Sequence[int] | Tensor) -> Batch:
+    return {name: tensor[rows] for name, tensor in batch.items()}
+
+
+class Task(ABC):
+    name: ClassVar[str]  # as `transformers.pipeline` has it
+    batch_size: ClassVar[int]  # for calibration and `predict`
+    fewest_images: ClassVar[int]  # to calibrate on
+    advised_images: ClassVar[int]
+    teaches: ClassVar[News]  # the least that a frame must add for an expert to learn from it
+    dense: ClassVar[bool] = False  # whether it answers for many places in an image
+    one_class: ClassVar[bool] = False  # whether an image has exactly one
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    # Inputs
+
+    def inputs(self, pixels: Tensor, processor: Any, ends: Tensor | None) -> Batch:
+        """Check a batch, and give it the model's device and dtype. `ends`, (2, channels), is black and white."""
+        network, channels = self.network, self.network.channels
+        if not isinstance(pixels, Tensor):
+            raise TypeError(
+                f"pixel_values must be a torch.Tensor, got {type(pixels).__name__}. For images or paths, use predict()."
+            )
+        if not pixels.is_floating_point():
+            raise TypeError(
+                f"pixel_values must be floating point, got {pixels.dtype}. "
+                "Normalise them with the image processor, or give the images to predict()."
+            )
+        if pixels.ndim != 4 or pixels.shape[1] != channels:
+            raise ValueError(
+                f"pixel_values must have the shape (batch, {channels}, height, width), got {tuple(pixels.shape)}."
+            )
+        if len(pixels) == 0:
+            raise ValueError(f"pixel_values is an empty batch, of shape {tuple(pixels.shape)}.")
+        height, width = pixels.shape[2:]
+        if max(height, width) > MAX_SIDE:
+            raise ValueError(f"pixel_values is {height} x {width}; the limit is {MAX_SIDE} a side. Resize the images.")
+        network.check_size(height, width, processor)
+        given, pixels = pixels, pixels.detach().to(network.device, network.dtype)
+        if bad := non_finite_rows(pixels):
+            raise ValueError(f"pixel_values holds NaN or infinite values (as {pixels.dtype}) in images {bad}.")
+        check_pixels(given, ends)
+        return {"pixel_values": pixels.clone() if pixels.is_inference() else pixels}
+
+    # Outputs
+
+    def run(self, inputs: Batch) -> Batch:
+        output, pixels = self.network(**inputs), inputs["pixel_values"]
+        logits, expected = logits_in(output), (len(pixels), self.network.outputs)
+        if logits is None or logits.shape[:2] != expected or logits.ndim != (4 if self.dense else 2):
+            got = type(output).__name__ if logits is None else tuple(logits.shape)
+            raise ValueError(
+                f"For pixel_values of shape {tuple(pixels.shape)} the model must return logits of shape "
+                f"{expected}{' and a height and a width' * self.dense}, but returned {got}."
+            )
+        return {"logits": logits}
+
+    def output(self, alone: Batch, logits: Tensor, routes: Sequence[Route]) -> SwiTTAOutput:
+        """What a call returns. `logits` are those after CFA."""
+        return SwiTTAOutput(
+            logits=logits,
+            frame_logits=alone["logits"],
+            expert_ids=torch.tensor([route.expert_id for route in routes], device=logits.device),
+            novel=torch.tensor([route.novel for route in routes], device=logits.device),
+        )
+
+    def keep(self, outputs: Batch, size: tuple[int, int]) -> Batch:
+        """What `result` needs of one image's outputs. `size` is the image's own."""
+        return outputs
+
+    @abstractmethod
+    def result(self, kept: Batch, route: Route, top_k: int) -> Any:
+        """One image's answer, for `predict`."""
+
+    # Their meaning
+
+    @property
+    def classes(self) -> Mapping[int, str]:
+        """The names of what an answer can be."""
+        return self.network.labels
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """Logits over `classes`, of which the highest is the answer: (images, outputs, ...) to (images, classes, ...)."""
+        return logits
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Of each output, (images, outputs)."""
+        return logits.softmax(1)
+
+    @abstractmethod
+    def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
+        """One image's class or classes, on the host."""
+
+    def host_config(self) -> Any:
+        """The model's config, or a copy that is true to its outputs, for those who read class names from it."""
+        config, labels = getattr(self.network.model, "config", None), self.network.labels
+        if not isinstance(config, transformers.PreTrainedConfig):
+            return transformers.PreTrainedConfig(id2label=dict(labels)) if config is None else config
+        if config.id2label is not labels:
+            config = copy.copy(config)
+            config.id2label, config.label2id = labels, {name: index for index, name in labels.items()}
+        return config
+
+
+def against_zero(logits: Tensor) -> Tensor:
+    """The logit of a yes as two, of no and yes: (images, 1, ...) to (images, 2, ...)."""
+    return torch.cat([torch.zeros_like(logits), logits], dim=1)

@@ -1,0 +1,61 @@
+"""Classifiers: one class an image, or a yes or a no for each of some labels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..outputs import Classification, LabelScore
+from ..routing.scenes import News
+from ..tallies import Route
+from .base import Batch, Task, against_zero
+
+CLASSIFICATION = "image-classification"
+
+
+class Classifier(Task):
+    name = CLASSIFICATION
+    batch_size = 16
+    fewest_images = 8
+    advised_images = 100
+    teaches = News.SCENE
+    one_class = True
+
+    def result(self, kept: Batch, route: Route, top_k: int) -> Classification:
+        labels, probabilities = self.network.labels, self.probabilities(kept["logits"][None].float())[0]
+        scores, ids = (values.tolist() for values in probabilities.topk(min(top_k, len(probabilities))))
+        ranked = tuple(LabelScore(labels[index], index, score) for index, score in zip(ids, scores, strict=True))
+        return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, route.expert_id, route.novel)
+
+    def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
+        return self.scores(logits[None]).argmax().cpu()
+
+
+class Tagger(Classifier):
+    """A binary or multi-label head. Each output has a score of its own, as in transformers' pipeline."""
+
+    one_class = False
+
+    @property
+    def classes(self) -> Mapping[int, str]:
+        labels = self.network.labels
+        if len(labels) > 1:
+            return {**labels, len(labels): "no label"}
+        return {0: "0", 1: "1"} if labels[0] in ("0", "LABEL_0") else {0: f"not {labels[0]}", 1: labels[0]}
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return against_zero(logits) if logits.shape[1] == 1 else torch.nn.functional.pad(logits, (0, 1))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def host_config(self) -> Any:
+        config = super().host_config()
+        if self.network.outputs > 1 and getattr(config, "problem_type", "") in (None, "regression"):
+            config = copy.copy(config)
+            config.problem_type = "multi_label_classification"
+        return config
