@@ -17,12 +17,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.arguments import positive
 from hf_swiftta.backbones.base import SEGMENTATION
 from hf_swiftta.benchmark import acdc, launch, methods, segmentation_plots, segmentation_report
 from hf_swiftta.benchmark.segmentation import Job, Tally
 from hf_swiftta.benchmark.segmentation_report import Outcome
 from hf_swiftta.benchmark.streams import DOMAIN_SETTINGS
-from hf_swiftta.cli.arguments import positive
 from hf_swiftta.hub import folder
 from hf_swiftta.hub.format import Package
 from hf_swiftta.media.images import spread

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
+from hf_swiftta.arguments import positive
 from hf_swiftta.benchmark import endurance, launch
-from hf_swiftta.cli.arguments import positive
 
 TRIALS = {
     "saves": (endurance.overlapping_saves, 200),

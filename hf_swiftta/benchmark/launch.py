@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from ..cli.arguments import field_value
+from ..arguments import field_value
 from ..hub import disk, folder, remote
 from ..hub.format import Package
 

@@ -17,8 +17,8 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
+from ..arguments import positive, share
 from ..backbones import backbone_for
-from ..cli.arguments import positive, share
 from ..config import SwiTTAConfig
 from ..hub import disk, folder
 from ..media.images import batched

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..arguments import check_writable
 from ..evaluation import report, sets
 from ..evaluation.alarms import alarms_of_runs
 from ..evaluation.results import ARMS
 from ..evaluation.run import evaluate
 from ..hub.card import table
 from ..wrapper import SwiTTAWrapper
-from .arguments import check_writable
 from .terminal import printable
 
 TOO_LITTLE_GAIN = 4  # the exit status

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
+from ..arguments import check_writable, field_value, points, positive, seed
 from ..evaluation.orders import ORDERS
 from ..hub import card, folder, loading, manifest, remote
 from ..hub.format import Package
@@ -19,7 +20,6 @@ from ..media.sources import is_url, shown
 from ..router import SOURCE
 from ..wrapper import SwiTTAWrapper
 from . import evaluate, models, run
-from .arguments import check_writable, field_value, points, positive, seed
 from .terminal import printable
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..arguments import device
 from ..media.processors import resized
 from ..wrapper import SwiTTAWrapper
-from .arguments import device
 
 
 def load(args: argparse.Namespace) -> SwiTTAWrapper:

@@ -12,12 +12,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..arguments import check_writable
 from ..backbones.base import CLASSIFICATION
 from ..hub.disk import write_atomically
 from ..outputs import Classification, Segmentation
 from ..wrapper import SwiTTAWrapper
 from . import report
-from .arguments import check_writable
 from .checkpoint import FOLDER, Checkpoint, Progress
 from .inputs import Batch, Input, Position, batches, identity, stream_names, title
 from .predictions import PICTURE_FOLDERS, Predictions, Table, describe, inert
