@@ -19,10 +19,13 @@ from tqdm import tqdm
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.arguments import positive
 from hf_swiftta.backbones.base import SEGMENTATION
-from hf_swiftta.benchmark import acdc, launch, methods, segmentation_plots, segmentation_report
-from hf_swiftta.benchmark.segmentation import Job, Tally
-from hf_swiftta.benchmark.segmentation_report import Outcome
-from hf_swiftta.benchmark.streams import DOMAIN_SETTINGS
+from hf_swiftta.benchmark import launch, methods
+from hf_swiftta.benchmark.datasets import acdc
+from hf_swiftta.benchmark.datasets.chains import DOMAIN_SETTINGS
+from hf_swiftta.benchmark.reports import segmentation as segmentation_report
+from hf_swiftta.benchmark.reports import segmentation_plots
+from hf_swiftta.benchmark.reports.segmentation import Outcome
+from hf_swiftta.benchmark.scoring.segmentation import Job, Tally
 from hf_swiftta.hub import folder
 from hf_swiftta.hub.format import Package
 from hf_swiftta.media.images import spread

@@ -15,7 +15,9 @@ from PIL import Image
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.backbones import backbone_for
 from hf_swiftta.backbones.base import CLASSIFICATION
-from hf_swiftta.benchmark import corpus, launch, methods, unitta
+from hf_swiftta.benchmark import launch, methods
+from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.media.images import list_images, load_image, spread
 from hf_swiftta.media.processors import plain
 

@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 
 from hf_swiftta.arguments import positive
-from hf_swiftta.benchmark import endurance, launch
+from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.studies import endurance
 
 TRIALS = {
     "saves": (endurance.overlapping_saves, 200),

@@ -22,9 +22,10 @@ from PIL import Image
 
 from hf_swiftta import Segmentation, SwiTTAWrapper
 from hf_swiftta.arguments import device, positive
-from hf_swiftta.benchmark import acdc, launch
-from hf_swiftta.benchmark.corruptions import STANDARD, corrupt
-from hf_swiftta.benchmark.metrics import class_iou, confusion
+from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.datasets import acdc
+from hf_swiftta.benchmark.datasets.corruptions import STANDARD, corrupt
+from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.images import load_image
 

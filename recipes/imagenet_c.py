@@ -15,8 +15,10 @@ from PIL import Image
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.backbones.base import CLASSIFICATION
-from hf_swiftta.benchmark import corpus, launch, unitta
-from hf_swiftta.benchmark.corruptions import SIDE, centre_crop
+from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.datasets.corruptions import SIDE, centre_crop
+from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.media.images import list_images, load_image, spread
 from hf_swiftta.media.processors import output_size, resized
 

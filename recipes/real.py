@@ -16,10 +16,11 @@ from typing import Any
 from hf_swiftta import SwiTTAConfig
 from hf_swiftta.arguments import device, field_value, positive, seed
 from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.real import scores, streams
-from hf_swiftta.benchmark.real.cache import Cache
-from hf_swiftta.benchmark.real.reels import Reel
-from hf_swiftta.benchmark.real.runner import Options, Runner
+from hf_swiftta.benchmark.datasets import real as streams
+from hf_swiftta.benchmark.datasets.reels import Reel
+from hf_swiftta.benchmark.protocols.cache import Cache
+from hf_swiftta.benchmark.protocols.real import Options, Runner
+from hf_swiftta.benchmark.scoring import real as scores
 from hf_swiftta.media.images import list_images, spread
 
 MODELS = ["google/vit-base-patch16-224", "microsoft/resnet-50"]

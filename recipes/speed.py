@@ -17,8 +17,8 @@ from accelerate import Accelerator
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.arguments import positive
 from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.memory import peak_memory
-from hf_swiftta.benchmark.workloads import CASES, Workloads
+from hf_swiftta.benchmark.costs import peak_memory
+from hf_swiftta.benchmark.studies.workloads import CASES, Workloads
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.processors import output_size
 

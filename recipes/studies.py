@@ -15,8 +15,10 @@ import argparse
 from pathlib import Path
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark import corpus, launch, studies
-from hf_swiftta.benchmark.corruptions import SIDE
+from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.datasets.corruptions import SIDE
+from hf_swiftta.benchmark.studies import defaults as studies
 from hf_swiftta.media.processors import output_size, resized
 
 STUDIES = {

@@ -26,7 +26,7 @@ from tiny import (
 )
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark import acdc
+from hf_swiftta.benchmark.datasets import acdc
 
 SIZE = (48, 64)
 

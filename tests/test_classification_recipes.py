@@ -11,7 +11,9 @@ import pytest
 from tiny import ROOT, clean, environment, pattern, picture_folder, pictures, recipe, saved_base, two_processes
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark import corpus, studies, workloads
+from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.studies import defaults as studies
+from hf_swiftta.benchmark.studies import workloads
 
 METHODS = ["tent", "sar", "roid", "lame", "cfa", "router", "swiftta", "swiftta-paper"]
 CORRUPTIONS = ["gaussian_noise", "contrast"]

@@ -7,9 +7,9 @@ from PIL import Image
 from tiny import SHARED, needs_shared, snapshot
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark import acdc, corpus
-from hf_swiftta.benchmark.metrics import class_iou, confusion
-from hf_swiftta.benchmark.photo_stream import Stream, pure_noise
+from hf_swiftta.benchmark.datasets import acdc, corpus
+from hf_swiftta.benchmark.datasets.photo_stream import Stream, pure_noise
+from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta.media.images import list_images
 from hf_swiftta.media.processors import resized
 

@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 from tiny import base, clean, pattern, picture_folder, pictures, recipe, saved_base
 
 from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.benchmark.datasets import real as streams
+from hf_swiftta.benchmark.datasets.photo_stream import Stream
+from hf_swiftta.benchmark.datasets.reels import Reel
 from hf_swiftta.benchmark.methods.recentre import Recentre
-from hf_swiftta.benchmark.photo_stream import Stream
-from hf_swiftta.benchmark.real import head, streams
-from hf_swiftta.benchmark.real.reels import Reel
-from hf_swiftta.benchmark.real.runner import Runner
+from hf_swiftta.benchmark.protocols import head
+from hf_swiftta.benchmark.protocols.real import Runner
 from hf_swiftta.media.images import list_images, load_image
 
 CLASSES = ("dog", "house")

@@ -19,7 +19,7 @@ from ..hub.card import table
 from ..media.images import list_images, load_image, spread
 from ..outputs import Classification
 from ..wrapper import SwiTTAWrapper
-from .corruptions import CLEAN, SIDE, corrupt
+from .datasets.corruptions import CLEAN, SIDE, corrupt
 
 MODEL = "google/vit-base-patch16-224"
 # Those of scikit-image's photos that show something close to an ImageNet class.

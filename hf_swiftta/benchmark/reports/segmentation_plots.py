@@ -11,12 +11,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from ..media.images import load_image
-from ..palette import CITYSCAPES, overlay
-from .acdc import CLASSES, CONDITIONS, Frame
-from .metrics import class_iou
-from .segmentation import showcase
-from .segmentation_report import Outcome
+from ...media.images import load_image
+from ...palette import CITYSCAPES, overlay
+from ..datasets.acdc import CLASSES, CONDITIONS, Frame
+from ..scoring.metrics import class_iou
+from ..scoring.segmentation import showcase
+from .segmentation import Outcome
 
 _CONDITION_COLOURS = ("#8c8c8c", "#332288", "#0099bb", "#dd8833")
 

@@ -14,20 +14,20 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import cfa
-from ..calibration import Calibration
-from ..config import SwiTTAConfig, resolve
-from ..engine import Engine
-from ..hub.card import table
-from ..media.images import batched
-from ..media.processors import preprocess
-from ..router import Domains, Views
-from ..wrapper import SwiTTAWrapper
-from .corpus import Photos
-from .corruptions import CLEAN, STANDARD
+from ... import cfa
+from ...calibration import Calibration
+from ...config import SwiTTAConfig, resolve
+from ...engine import Engine
+from ...hub.card import table
+from ...media.images import batched
+from ...media.processors import preprocess
+from ...router import Domains, Views
+from ...wrapper import SwiTTAWrapper
+from ..datasets.corpus import Photos
+from ..datasets.corruptions import CLEAN, STANDARD
+from ..datasets.photo_stream import NOISE, UNLABELLED, Stream, pure_noise
+from ..scoring.metrics import purity
 from .faults import BROKEN_FEEDS, DAMAGES
-from .metrics import purity
-from .photo_stream import NOISE, UNLABELLED, Stream, pure_noise
 
 ROUTED_PHOTOS = 100  # a domain
 RECURRING = ("gaussian_noise", "snow", "contrast")

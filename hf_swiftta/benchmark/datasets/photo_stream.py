@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from .chains import Factors, deal
 from .corpus import Photos
 from .corruptions import CLEAN
-from .streams import Factors, deal
 
 NOISE, AFTERWARDS = "pure noise", "clean afterwards"
 UNLABELLED = -1

@@ -9,13 +9,13 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from ..evaluation.intervals import paired_interval
-from ..hub.card import literal, table
-from ..hub.format import Package
-from ..statistics import SourceSpace
-from . import launch
-from .classification_scores import Outcome, domain_study, pairs, record
-from .metrics import mean_of, over_seeds
+from ...evaluation.intervals import paired_interval
+from ...hub.card import literal, table
+from ...hub.format import Package
+from ...statistics import SourceSpace
+from .. import launch
+from ..scoring.classification import Outcome, domain_study, pairs, record
+from ..scoring.metrics import mean_of, over_seeds
 
 Record = Mapping[str, Any]
 _REFERENCES = ("swiftta", "swiftta-paper", "source")  # others are compared with the first of these that ran

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import Tensor
 
-IGNORED = 255
+from ..datasets import IGNORED
 
 
 def purity(routes: Iterable[int], domains: Iterable[Hashable]) -> float:

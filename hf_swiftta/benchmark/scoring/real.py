@@ -14,8 +14,8 @@ from ...evaluation.results import MASK_SWING
 from ...evaluation.samples import numbered
 from ...evaluation.scores import score
 from ...hub.card import literal, table
-from .reels import Reel
-from .streams import Stream
+from ..datasets.real import Stream
+from ..datasets.reels import Reel
 
 COLUMNS = {
     "unadapted": "Unadapted",

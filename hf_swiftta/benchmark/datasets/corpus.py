@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..evaluation.names import WNIDS
-from ..evaluation.samples import Sample, members, numbered, scenes
-from ..hub.disk import write_atomically
-from ..media.images import load_image
-from ..media.names import is_image_name
-from ..media.picture import RGB
+from ...evaluation.names import WNIDS
+from ...evaluation.samples import Sample, members, numbered, scenes
+from ...hub.disk import write_atomically
+from ...media.images import load_image
+from ...media.names import is_image_name
+from ...media.picture import RGB
 from .corruptions import CLEAN, centre_crop, corrupt
 
 SEVERITIES = 5

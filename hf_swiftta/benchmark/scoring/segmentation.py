@@ -17,12 +17,12 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..hub.disk import write_atomically
-from ..media.images import load_image
-from ..outputs import mask_at
-from .acdc import CLASSES, CONDITIONS, Frame, Route
-from .methods.autocontrast import shown_to
-from .methods.base import Method, as_output
+from ...hub.disk import write_atomically
+from ...media.images import load_image
+from ...outputs import mask_at
+from ..datasets.acdc import CLASSES, CONDITIONS, Frame, Route
+from ..methods.autocontrast import shown_to
+from ..methods.base import Method, as_output
 from .metrics import confusion
 
 SPANS_A_ROUND = 16  # of the timeline

@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ..media.images import list_images
-from ..media.names import natural_order
-from ..palette import CITYSCAPES
-from .metrics import IGNORED
-from .streams import Factors, deal
+from ...media.images import list_images
+from ...media.names import natural_order
+from ...palette import CITYSCAPES
+from . import IGNORED
+from .chains import Factors, deal
 
 CONDITIONS = ("fog", "night", "rain", "snow")
 CLASSES = tuple(CITYSCAPES)

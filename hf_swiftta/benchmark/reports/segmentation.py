@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..hub.card import table
-from .acdc import CLASSES, CONDITIONS, Frame, Route
-from .metrics import mean_of, over_seeds, purity
-from .miou import mean_iou
-from .segmentation import Tally
+from ...hub.card import table
+from ..datasets.acdc import CLASSES, CONDITIONS, Frame, Route
+from ..scoring.metrics import mean_of, over_seeds, purity
+from ..scoring.miou import mean_iou
+from ..scoring.segmentation import Tally
 
 Record = Mapping[str, Any]
 

@@ -17,20 +17,22 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..arguments import positive, share
-from ..backbones import backbone_for
-from ..config import SwiTTAConfig
-from ..hub import disk, folder
-from ..media.images import batched
-from ..media.processors import preprocess
-from ..wrapper import SwiTTAWrapper
-from . import classification, classification_report, launch, methods
-from .classification import Trace
-from .classification_scores import Outcome
-from .corpus import Photos
-from .corruptions import EXTRA, STANDARD, UNITTA_ORDER
-from .photo_stream import Stream
-from .streams import GROUPS, SETTINGS, Factors
+from ...arguments import positive, share
+from ...backbones import backbone_for
+from ...config import SwiTTAConfig
+from ...hub import disk, folder
+from ...media.images import batched
+from ...media.processors import preprocess
+from ...wrapper import SwiTTAWrapper
+from .. import launch, methods
+from ..datasets.chains import GROUPS, SETTINGS, Factors
+from ..datasets.corpus import Photos
+from ..datasets.corruptions import EXTRA, STANDARD, UNITTA_ORDER
+from ..datasets.photo_stream import Stream
+from ..reports import classification as classification_report
+from ..scoring import traces as classification
+from ..scoring.classification import Outcome
+from ..scoring.traces import Trace
 
 MOST_SAMPLES = 10_000_000
 _TRACE = "trace.safetensors"

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .classification_scores import Outcome
+from ..scoring.classification import Outcome
 
 SPANS = 10  # of the error over time
 MOST_MARKS = 4000

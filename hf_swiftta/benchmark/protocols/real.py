@@ -19,13 +19,14 @@ from ...hub.fingerprint import Fingerprint
 from ...media.processors import settings_of
 from ...outputs import mask_at
 from ...wrapper import SwiTTAWrapper
+from ..datasets.real import Stream
+from ..datasets.reels import Reel
 from ..methods.autocontrast import autocontrast
 from ..methods.base import logits_of
 from ..methods.recentre import Recentre
-from . import head, scores
+from ..scoring import real as scores
+from . import head
 from .cache import Cache
-from .reels import Reel
-from .streams import Stream
 
 
 @dataclass(frozen=True)

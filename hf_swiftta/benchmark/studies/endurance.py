@@ -19,11 +19,11 @@ import torch
 import transformers
 from PIL import Image
 
-from ..hub import folder
-from ..hub.card import table
-from ..media import processors
-from ..wrapper import SwiTTAWrapper
-from .memory import peak_memory
+from ...hub import folder
+from ...hub.card import table
+from ...media import processors
+from ...wrapper import SwiTTAWrapper
+from ..costs import peak_memory
 
 SIDE = 32
 HELD, SPELL = 8, 256  # in the endless stream: frames of one scene, and scenes of one domain

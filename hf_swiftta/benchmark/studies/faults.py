@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from ..experts.learner import Expert
-from .photo_stream import pure_noise
+from ...experts.learner import Expert
+from ..datasets.photo_stream import pure_noise
 
 
 def _clock(picture: Image.Image, rng: np.random.Generator) -> Image.Image:

@@ -13,15 +13,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backbones.base import CLASSIFICATION
-from ..config import SwiTTAConfig
-from ..experts.bank import Bank
-from ..experts.course import SMOOTHING_IMAGES, Course
-from ..router import Domains, memory
-from ..state import State
-from ..wrapper import SwiTTAWrapper
-from .methods.ours import Source
-from .methods.tent import Tent
+from ...backbones.base import CLASSIFICATION
+from ...config import SwiTTAConfig
+from ...experts.bank import Bank
+from ...experts.course import SMOOTHING_IMAGES, Course
+from ...router import Domains, memory
+from ...state import State
+from ...wrapper import SwiTTAWrapper
+from ..methods.ours import Source
+from ..methods.tent import Tent
 
 #: The number is how many experts the bank holds. A batch's images are spread over all of them.
 CASES = ("tent", "learning-1", "learning-32", "settled-32", "frozen-1", "frozen-32")

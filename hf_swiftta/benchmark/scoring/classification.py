@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluation.intervals import Pairs
-from ..evaluation.scores import marks_of_answers
-from ..statistics import SourceSpace
-from .classification import Trace
+from ...evaluation.intervals import Pairs
+from ...evaluation.scores import marks_of_answers
+from ...statistics import SourceSpace
+from ..datasets.photo_stream import AFTERWARDS, UNLABELLED, Order
 from .metrics import purity
-from .photo_stream import AFTERWARDS, UNLABELLED, Order
+from .traces import Trace
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..backbones import backbone_for
-from ..hooks import Arguments
-from ..media.images import batched
-from .memory import peak_memory
-from .methods.autocontrast import shown_to
-from .methods.base import as_output
-from .methods.ours import Source
-from .photo_stream import Stream
+from ...backbones import backbone_for
+from ...hooks import Arguments
+from ...media.images import batched
+from ..costs import peak_memory
+from ..datasets.photo_stream import Stream
+from ..methods.autocontrast import shown_to
+from ..methods.base import as_output
+from ..methods.ours import Source
 
 Trace = dict[str, Tensor]
 MOST_DESCRIPTORS = 8000  # evenly spaced, for the distance matrix and the routing accuracy

@@ -1,0 +1,1 @@
+"""Which methods see which streams, and how finished work is kept."""

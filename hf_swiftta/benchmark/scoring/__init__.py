@@ -1,0 +1,1 @@
+"""What each task keeps of the runner's batches, and the figures that follow from it."""

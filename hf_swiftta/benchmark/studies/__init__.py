@@ -1,0 +1,1 @@
+"""Measurements of the wrapper itself: its defaults, its speed and its endurance."""
