@@ -13,7 +13,6 @@ from pathlib import Path
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from PIL import Image
-from torch import Tensor
 from tqdm import tqdm
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
@@ -22,14 +21,15 @@ from hf_swiftta.backbones.base import SEGMENTATION
 from hf_swiftta.benchmark import launch, methods
 from hf_swiftta.benchmark.datasets import acdc
 from hf_swiftta.benchmark.datasets.chains import DOMAIN_SETTINGS
-from hf_swiftta.benchmark.reports import segmentation as segmentation_report
+from hf_swiftta.benchmark.protocols.acdc import Job
 from hf_swiftta.benchmark.reports import segmentation_plots
-from hf_swiftta.benchmark.reports.segmentation import Outcome
-from hf_swiftta.benchmark.scoring.segmentation import Job, Tally
+from hf_swiftta.benchmark.reports.segmentation import Outcome, record, tables
+from hf_swiftta.benchmark.runner import Runner
+from hf_swiftta.benchmark.scoring.segmentation import Tally
 from hf_swiftta.hub import folder
 from hf_swiftta.hub.format import Package
 from hf_swiftta.media.images import spread
-from hf_swiftta.media.processors import preprocess, resized
+from hf_swiftta.media.processors import resized
 
 B5 = "nvidia/segformer-b5-finetuned-cityscapes-1024-1024"
 PUBLISHED_MIOU, FULL_SET = 56.7, 1600  # unadapted B5, on the train split at 960 x 540
@@ -90,7 +90,7 @@ class Experiment:
             self.clean = list(spread(paths, 16 if args.limit else CALIBRATION_FRAMES))
             self.notes.append(f"Calibrated on {len(self.clean)} {kind}.")
         base = self.load(SwiTTAConfig())
-        self.processor = base.image_processor
+        self.runner = Runner(base.image_processor, 1, accelerator.device)
         self.fields = {name: methods.resolved(name, fields, base) for name, fields in self.fields.items()}
         for name, fields in self.fields.items():
             methods.build(name, fields, 0, self.load)
@@ -122,9 +122,6 @@ class Experiment:
         name = launch.job_name(method, self.args.model, data, route, seed, own)
         return Job(method, route, seed, self.args.output / "jobs" / name)
 
-    def convert(self, image: Image.Image) -> Tensor:
-        return preprocess(self.processor, image).to(self.accelerator.device)
-
     def run(self) -> tuple[dict[str, Tally], Package | None]:
         """This process's share of the jobs; then everyone's tallies by job, and the first route's bank."""
         accelerator = self.accelerator
@@ -143,7 +140,7 @@ class Experiment:
                     with accelerator.autocast():
                         if isinstance(method, methods.SwiTTA) and position == 0:
                             method.wrapper.calibrate(self.clean)
-                        job.run(method, self.frames, data, self.convert, progress, self.args.save_every)
+                        job.run(method, self.frames, data, self.runner, progress, self.args.save_every)
                 tally = job.tally()
                 if job.method == "source" and (warning := self.far_from_published(job, tally)):
                     warnings.warn(warning, stacklevel=1)
@@ -154,7 +151,7 @@ class Experiment:
     def far_from_published(self, job: Job, tally: Tally) -> str | None:
         if self.args.model != B5 or len(self.frames) != FULL_SET:
             return None
-        miou = segmentation_report.record(Outcome("source", 0, job.route, tally), self.frames)["miou"]
+        miou = record(Outcome("source", 0, job.route, tally), self.frames)["miou"]
         if abs(miou - PUBLISHED_MIOU) <= 2:
             return None
         return (
@@ -170,8 +167,8 @@ class Experiment:
             outcomes.append(Outcome(job.method, seed, route, tally))
         source = self.runs[0][2]
         notes = [*self.notes, *filter(None, [self.far_from_published(source, tallies[source.folder.name])])]
-        records = [segmentation_report.record(outcome, self.frames) for outcome in outcomes]
-        report = "\n\n".join([" ".join(notes), segmentation_report.tables(records)])
+        records = [record(outcome, self.frames) for outcome in outcomes]
+        report = "\n\n".join([" ".join(notes), tables(records)])
         print(report)
         launch.write_results(args, self.accelerator, {"notes": notes, "runs": records}, report)
 

@@ -19,8 +19,8 @@ from hf_swiftta.benchmark import launch
 from hf_swiftta.benchmark.datasets import real as streams
 from hf_swiftta.benchmark.datasets.reels import Reel
 from hf_swiftta.benchmark.protocols.cache import Cache
-from hf_swiftta.benchmark.protocols.real import Options, Runner
-from hf_swiftta.benchmark.scoring import real as scores
+from hf_swiftta.benchmark.protocols.real import Benchmark, Options
+from hf_swiftta.benchmark.reports.real import report
 from hf_swiftta.media.images import list_images, spread
 
 MODELS = ["google/vit-base-patch16-224", "microsoft/resnet-50"]
@@ -40,7 +40,8 @@ def parse() -> argparse.Namespace:
         type=Path,
         help="clean photos: for re-centring in low light and on clips, and a model with no calibration",
     )
-    add("--models", nargs="*", default=MODELS, metavar="MODEL", help="classifiers, or none (default: %(default)s)")
+    about = "classifiers, checkpoints with no head (for the styles alone), or none (default: %(default)s)"
+    add("--models", nargs="*", default=MODELS, metavar="MODEL", help=about)
     add("--segmenter", metavar="MODEL", help="runs the cameras as well")
     add("--streams", nargs="+", metavar="NAME", help="only these, such as low-light, styles/sketch or '*/night'")
     about = f"take every N-th frame of a camera (default: so that {streams.MOST_CAMERA_FRAMES} are left at most)"
@@ -90,20 +91,25 @@ def main() -> None:
     source = Reel.of_pictures(list(spread(list_images(args.source), 512))) if args.source else None
     wanted, cache, jobs = chosen(args), Cache(args.output / "cache"), []
     for name in dict.fromkeys(filter(None, [*args.models, args.segmenter])):
-        runner = Runner(name, options, cache, source)
-        jobs += [(runner, stream) for stream in wanted if runner.base.classifies or stream.segmented]
+        benchmark = Benchmark(name, options, cache, source)
+        jobs += [(benchmark, stream) for stream in wanted if benchmark.takes(stream)]
+        if benchmark.headless and (left_out := [stream.name for stream in wanted if not benchmark.takes(stream)]):
+            print(f"{name} has no head, so it runs only the styles. Left out: {', '.join(left_out)}.", file=sys.stderr)
     if not jobs:
-        raise ValueError("There is nothing to run: name --models, or a --segmenter with --cameras.")
-    for runner, stream in jobs:
-        runner.check(stream)
+        raise ValueError(
+            "There is nothing to run: name --models, or a --segmenter with --cameras. "
+            "A model with no head needs --styles."
+        )
+    for benchmark, stream in jobs:
+        benchmark.check(stream)
 
     records: list[dict[str, Any]] = []
-    for runner, stream in jobs:
-        records += (rows := runner.run(stream))
+    for benchmark, stream in jobs:
+        records += (rows := benchmark.run(stream))
         errors = ", ".join(f"{name} {error:.1f}" for name, error in rows[0]["errors"].items())
-        print(f"{runner.name}, {stream.name}: {errors}", file=sys.stderr)
-        launch.write_run(args, options.device, {}, {"runs": records}, scores.report(records))
-    print(scores.report(records))
+        print(f"{benchmark.name}, {stream.name}: {errors}", file=sys.stderr)
+        launch.write_run(args, options.device, {}, {"runs": records}, report(records))
+    print(report(records))
     print(f"\nThe table and results.json are in {args.output}")
 
 

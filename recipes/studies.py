@@ -18,15 +18,15 @@ from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark import launch
 from hf_swiftta.benchmark.datasets import corpus
 from hf_swiftta.benchmark.datasets.corruptions import SIDE
-from hf_swiftta.benchmark.studies import defaults as studies
+from hf_swiftta.benchmark.studies import defaults
 from hf_swiftta.media.processors import output_size, resized
 
 STUDIES = {
-    "router": studies.router,
-    "rare": studies.rare,
-    "soak": studies.soak,
-    "drift": studies.drift,
-    "faults": studies.faults,
+    "router": defaults.router,
+    "rare": defaults.rare,
+    "soak": defaults.soak,
+    "drift": defaults.drift,
+    "faults": defaults.faults,
 }
 
 
@@ -51,7 +51,7 @@ def main() -> None:
     if args.attention:
         model.model.set_attn_implementation(args.attention)
     with state.autocast():
-        print(STUDIES[args.study](studies.Bench(model, photos, runs, args.cache, args.seed)))
+        print(STUDIES[args.study](defaults.Bench(model, photos, runs, args.cache, args.seed)))
 
 
 if __name__ == "__main__":

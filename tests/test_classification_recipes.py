@@ -12,8 +12,7 @@ from tiny import ROOT, clean, environment, pattern, picture_folder, pictures, re
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark.datasets import corpus
-from hf_swiftta.benchmark.studies import defaults as studies
-from hf_swiftta.benchmark.studies import workloads
+from hf_swiftta.benchmark.studies import defaults, workloads
 
 METHODS = ["tent", "sar", "roid", "lame", "cfa", "router", "swiftta", "swiftta-paper"]
 CORRUPTIONS = ["gaussian_noise", "contrast"]
@@ -156,10 +155,10 @@ def test_cifar_c_with_a_plain_module(tmp_path, calibrated):
 )
 def test_the_studies_run(root, tmp_path, monkeypatch, capsys, study, row):
     for name in ("VISIT", "CLEAN_SPELL", "ONE_CLASS", "FAULT", "STRETCH", "BROKEN_FRAMES", "NOTICE_WITHIN"):
-        monkeypatch.setattr(studies, name, 6)
-    monkeypatch.setattr(studies, "STANDARD", CORRUPTIONS)
-    monkeypatch.setattr(studies, "ROUTED_PHOTOS", 8)
-    monkeypatch.setattr(studies, "DRIFT_STEP", 16)
+        monkeypatch.setattr(defaults, name, 6)
+    monkeypatch.setattr(defaults, "STANDARD", CORRUPTIONS)
+    monkeypatch.setattr(defaults, "ROUTED_PHOTOS", 8)
+    monkeypatch.setattr(defaults, "DRIFT_STEP", 16)
     recipe("studies.py", study, root / "clean", "--model", root / "bank", "--cache", tmp_path)
     assert re.search(row, capsys.readouterr().out)
 

@@ -7,10 +7,11 @@ import pytest
 import scipy.optimize
 import scipy.special
 import torch
+import transformers
 from commands import write_video
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
-from tiny import base, clean, pattern, picture_folder, pictures, recipe, saved_base
+from tiny import base, clean, pattern, picture_folder, pictures, processor, recipe, saved_base
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark.datasets import real as streams
@@ -18,7 +19,8 @@ from hf_swiftta.benchmark.datasets.photo_stream import Stream
 from hf_swiftta.benchmark.datasets.reels import Reel
 from hf_swiftta.benchmark.methods.recentre import Recentre
 from hf_swiftta.benchmark.protocols import head
-from hf_swiftta.benchmark.protocols.real import Runner
+from hf_swiftta.benchmark.protocols.headless import Headless
+from hf_swiftta.benchmark.protocols.real import Benchmark
 from hf_swiftta.media.images import list_images, load_image
 
 CLASSES = ("dog", "house")
@@ -141,14 +143,60 @@ def test_one_command_runs_every_stream_and_a_rerun_repeats_no_baseline(root, tmp
     for name, own in said.items():
         assert first["vit", "low-light"]["errors"][name] == pytest.approx(100 * np.mean(own != truth))
 
-    monkeypatch.setattr(Runner, "_plain", None)
+    monkeypatch.setattr(Benchmark, "_plain", None)
     monkeypatch.setattr(head, "fitted", None)
     recipe(*command, "--streams", "styles", "--set", "cfa=off")
     again = records(tmp_path)
     assert len(again) == 6 and all(r["errors"]["ours"] == r["errors"]["before_cfa"] for r in again.values())
-    monkeypatch.setattr(Runner, "_adapt", None)
+    monkeypatch.setattr(Benchmark, "_adapt", None)
     recipe(*command, "--resume")
     assert records(tmp_path) == first
+
+
+def saved_headless(folder, model):
+    model.save_pretrained(folder)
+    processor().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:.*calibrat")
+def test_a_checkpoint_with_no_head_runs_the_styles_alone(root, tmp_path, capsys, monkeypatch):
+    bare = saved_headless(tmp_path / "bare", base("vit").vit)
+    command = ("real.py", "--data", root, "--output", tmp_path / "out", "--models", bare)
+    with pytest.raises(SystemExit, match="no head needs --styles"):
+        recipe(*command, "--streams", "low-light")
+    recipe(*command)
+    assert "Left out: low-light, clips/clean, clips/night, cameras/gate/clean," in capsys.readouterr().err
+    first = records(tmp_path / "out")
+    recipe("real.py", "--styles", root / "styles", "--output", tmp_path / "headed", "--models", root / "vit")
+    expected = {stream: record["errors"] for (_, stream), record in records(tmp_path / "headed").items()}
+    assert {stream: record["errors"] for (_, stream), record in first.items()} == expected and len(expected) == 3
+
+    torch.manual_seed(1)
+    for owner, name in ((Benchmark, "_plain"), (Benchmark, "_adapt"), (head, "fitted")):
+        monkeypatch.setattr(owner, name, None)
+    recipe(*command, "--resume")
+    assert records(tmp_path / "out") == first
+
+
+def test_only_the_head_of_a_checkpoint_is_made_up(root, tmp_path):
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    dino = transformers.Dinov2Model(transformers.Dinov2Config(**shape))
+    found = Headless.find(str(saved_headless(tmp_path, dino)))
+    first, second = (found.load("bfloat16")[0] for _ in range(2))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(first.dinov2.state_dict(), dino.bfloat16().state_dict(), atol=0, rtol=0)
+    assert Headless.find(str(root / "vit")) is None and Headless.find(str(root / "source")) is None
+
+    transformers.Dinov2Config(**shape | {"num_hidden_layers": 2}, architectures=["Dinov2Model"]).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(ValueError, match="lacks more"):
+        found.load(None)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(dino.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(OSError, match="model.safetensors"):
+        found.load(None)
 
 
 @pytest.mark.filterwarnings("ignore:.*calibrat")

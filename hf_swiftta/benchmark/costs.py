@@ -1,13 +1,50 @@
-"""Peak memory of a piece of work."""
+"""What a piece of work costs in time and memory."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import psutil
 import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def timed(device: torch.device, call: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+    """A call's result and its seconds, with the work that it queues on the device, and none queued before."""
+
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    return call(*arguments), now() - start
+
+
+class Yardstick:
+    """Times a plain pass on one in `every` of the batches that it is given."""
+
+    def __init__(self, plain: Callable[[Tensor], Any], every: int) -> None:
+        self.plain, self.every = plain, every
+        self.batches, self.images, self.seconds = 0, 0, 0.0
+
+    def __call__(self, pixels: Tensor) -> None:
+        if self.batches == 0:  # the first call of a shape builds its kernels
+            self.plain(pixels)
+        if self.batches % self.every == 0:
+            self.seconds += timed(pixels.device, self.plain, pixels)[1]
+            self.images += len(pixels)
+        self.batches += 1
+
+    @property
+    def per_image(self) -> float:
+        return self.seconds / self.images
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from .ours import Source
 
 
 class AutoContrast(Source):
-    """It works on the image before the processor does, so a runner passes each through `shown_to`."""
+    """It works on the image before the processor does, so the runner passes each through `shown_to`."""
 
 
 def autocontrast(image: Image.Image) -> Image.Image:

@@ -36,14 +36,6 @@ class Method(ABC):
             tensor.copy_(stored[name])
 
 
-def as_output(answer: Tensor | SwiTTAOutput) -> SwiTTAOutput:
-    """Bare logits come from a method with no router."""
-    if isinstance(answer, SwiTTAOutput):
-        return answer
-    none = torch.zeros(len(answer), dtype=torch.long)
-    return SwiTTAOutput(logits=answer.detach(), frame_logits=answer.detach(), expert_ids=none, novel=none.bool())
-
-
 def logits_of(model: nn.Module, pixels: Tensor) -> Tensor:
     output = model(pixels)
     return getattr(output, "logits", output).float()

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..runner import Batch
 
-def _last_linear(model: nn.Module) -> tuple[str, nn.Linear]:
+
+def last_linear(model: nn.Module) -> tuple[str, nn.Linear]:
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     if not layers:
         raise ValueError(f"This {type(model).__name__} has no linear head to replace.")
     return layers[-1]
 
 
-def head_inputs(model: nn.Module, logits: Callable[[Tensor], Tensor], batches: Iterable[Tensor]) -> Tensor:
-    """(images, features), as the model's head gets them when `logits` runs it."""
+def head_inputs(model: nn.Module, batches: Iterable[Batch]) -> Tensor:
+    """(images, features), as the model's head gets them in a run that has not yet started."""
     seen: list[tuple[Tensor, Tensor]] = []
-    with _last_linear(model)[1].register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
+    with last_linear(model)[1].register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
         rows = []
-        for pixels in batches:
-            if not logits(pixels).float().equal(seen[-1][1].float()):
+        for batch in batches:
+            if not batch.logits.float().equal(seen[-1][1].float()):
                 raise ValueError(f"This {type(model).__name__} does not end in one linear head that could be replaced.")
             rows.append(seen.pop()[0].float().cpu())
     return torch.cat(rows)
@@ -53,7 +55,7 @@ def fitted(features: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
 def install(model: Any, weight: Tensor, bias: Tensor) -> None:
     """Put a head in the place of the model's own."""
-    name, old = _last_linear(model)
+    name, old = last_linear(model)
     head = nn.Linear(weight.shape[1], len(weight), device=old.weight.device, dtype=old.weight.dtype)
     head.load_state_dict({"weight": weight, "bias": bias})
     model.set_submodule(name, head)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,16 +16,18 @@ from ...config import SwiTTAConfig
 from ...evaluation.subject import Subject
 from ...hub.fingerprint import Fingerprint
 from ...media.processors import settings_of
-from ...outputs import mask_at
 from ...wrapper import SwiTTAWrapper
+from ..costs import Yardstick
 from ..datasets.real import Stream
 from ..datasets.reels import Reel
 from ..methods.autocontrast import autocontrast
-from ..methods.base import logits_of
+from ..methods.ours import Source
 from ..methods.recentre import Recentre
-from ..scoring import real as scores
+from ..runner import Batch, Runner
+from ..scoring.real import kept_of, rows
 from . import head
 from .cache import Cache
+from .headless import Headless
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ class Options:
     resume: bool  # whether our own finished passes are reused, as the baselines' always are
 
 
-class Runner:
+class Benchmark:
     def __init__(self, name: str, options: Options, cache: Cache, source: Reel | None) -> None:
         self.name, self.options, self.cache, self.source = name, options, cache, source
+        self.headless = Headless.find(name)
         self.base = self._subject(self._load())
         weights = Fingerprint.of(self.base.model.model)
         precision = (self.base.model.dtype, options.device.type, options.attention)
@@ -56,13 +58,22 @@ class Runner:
         self._calibrated: tuple[object, Subject] | None = None
 
     def _load(self) -> SwiTTAWrapper:
-        model = SwiTTAWrapper.from_pretrained(self.name, dtype=self.options.dtype, **self.options.fields)
+        if self.headless:
+            classifier, processor = self.headless.load(self.options.dtype)
+            model = SwiTTAWrapper(classifier, SwiTTAConfig(**self.options.fields), image_processor=processor)
+        else:
+            model = SwiTTAWrapper.from_pretrained(self.name, dtype=self.options.dtype, **self.options.fields)
         if self.options.attention:
             model.model.set_attn_implementation(self.options.attention)
         return model.to(self.options.device)
 
     def _subject(self, model: SwiTTAWrapper) -> Subject:
         return Subject(model, self.options.batch_size)
+
+    def takes(self, stream: Stream) -> bool:
+        if self.headless:
+            return stream.own_head is not None
+        return self.base.classifies or stream.segmented
 
     def check(self, stream: Stream) -> None:
         """Refuse now what would fail later."""
@@ -103,15 +114,15 @@ class Runner:
         )
         kept |= {name: ours[name] for name in ("before_cfa", "ours")}
         facts = json.loads(ours["facts"].numpy().tobytes())
-        return [{"model": self.name, **row, **facts} for row in scores.rows(stream, order.numpy(), kept, twins)]
+        return [{"model": self.name, **row, **facts} for row in rows(stream, order.numpy(), kept, twins)]
 
     def _with_own_head(self, photos: Reel, labels: Tensor) -> tuple[Subject, Tensor]:
         """A copy of the model with a head fitted on the photos, and its logits for them."""
         if self._headed is None or self._headed[0] != photos.about:
 
             def fit() -> dict[str, Tensor]:
-                batches = _batches(self.base, photos, "fitting the head")
-                features = head.head_inputs(self.base.model.model, self.base.unadapted, batches)
+                batches = _shown(self.base, self.base.unadapted, photos, "fitting the head")
+                features = head.head_inputs(self.base.model.model, batches)
                 fitted = head.fitted(features, labels)
                 return fitted | {"logits": features @ fitted["weight"].T + fitted["bias"]}
 
@@ -134,35 +145,25 @@ class Runner:
         return self._calibrated[1]
 
     def _plain(self, subject: Subject, reel: Reel, title: str) -> dict[str, Tensor]:
-        batches = _batches(subject, reel, f"{title}, a baseline")
-        return {"kept": torch.cat([_kept(subject.unadapted(pixels), pixels) for pixels in batches])}
+        batches = _shown(subject, subject.unadapted, reel, f"{title}, a baseline")
+        return {"kept": torch.cat([kept_of(batch.logits, batch.pixels) for batch in batches])}
 
     def _adapt(self, subject: Subject, stream: Stream, order: list[int]) -> dict[str, Tensor]:
-        model, ours, plain = subject.fresh(), Stopwatch(self.options.device), Stopwatch(self.options.device)
-        before_cfa, after_cfa, routes = [], [], []
+        model, before_cfa, after_cfa, routes, seconds = subject.fresh(), [], [], [], 0.0
         started_with = {number for expert in model.experts for number in (expert.id, *expert.merged)}
-
-        @torch.no_grad()
-        def forward(pixels: Tensor) -> Tensor:
-            return logits_of(model.model, pixels)
-
+        plain = Yardstick(Source(model.model), self.options.time_every)
         reel = Reel([stream.reel.frames[index] for index in order], "")
-        for number, batch in enumerate(_batches(subject, reel, stream.name)):
-            pixels = batch.to(model.device, model.dtype)
-            if number == 0:  # the first call of a shape builds its kernels
-                forward(pixels)
-            if number % self.options.time_every == 0:
-                plain.time(forward, pixels)
-            out = ours.time(model, pixels)
-            before_cfa.append(_kept(out.frame_logits, pixels))
-            after_cfa.append(_kept(out.logits, pixels))
-            routes += out.expert_ids.tolist()
+        for batch in _shown(subject, model, reel, stream.name, before=plain):
+            before_cfa.append(kept_of(batch.output.frame_logits, batch.pixels))
+            after_cfa.append(kept_of(batch.logits, batch.pixels))
+            routes += batch.expert_ids.tolist()
+            seconds += batch.seconds
         known = {*routes, *(number for expert in model.experts for number in (expert.id, *expert.merged))}
         facts = {
             "experts_founded": len(known - started_with - {0}),
             "experts_withdrawn": sum(expert.withdrawn for expert in model.experts),
             "share_served_by_experts": float(np.mean(np.array(routes) != 0)),
-            "cost": ours.per_image / plain.per_image,
+            "cost": seconds / len(routes) / plain.per_image,
             "plain_seconds_per_image": plain.per_image,
             "experts": [asdict(expert) for expert in model.experts],
             "config": asdict(model.swiftta_config),
@@ -176,34 +177,9 @@ class Runner:
         }
 
 
-class Stopwatch:
-    """Times model calls alone."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds, self.images = device, 0.0, 0
-
-    def time(self, call: Callable[[Tensor], Any], pixels: Tensor) -> Any:
-        start = self._now()
-        result = call(pixels)
-        self.seconds, self.images = self.seconds + self._now() - start, self.images + len(pixels)
-        return result
-
-    def _now(self) -> float:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter()
-
-    @property
-    def per_image(self) -> float:
-        return self.seconds / self.images
-
-
-def _batches(subject: Subject, reel: Reel, title: str) -> Iterator[Tensor]:
-    return subject.batches(frame() for frame in tqdm(reel.frames, title, unit="image", leave=False))
-
-
-def _kept(logits: Tensor, pixels: Tensor) -> Tensor:
-    """A classifier's logits, (images, classes), or a segmenter's masks at its input's size, (images, H, W)."""
-    if logits.ndim == 2:
-        return logits.float().cpu()
-    return torch.stack([mask_at(own, (pixels.shape[2], pixels.shape[3])) for own in logits])
+def _shown(
+    subject: Subject, method: Callable[[Tensor], Any], reel: Reel, title: str, before: Yardstick | None = None
+) -> Iterator[Batch]:
+    model = subject.model
+    runner = Runner(model.image_processor, subject.batch_size, model.device, subject.channels, model.dtype)
+    return runner.run(method, (frame() for frame in tqdm(reel.frames, title, unit="image", leave=False)), before=before)

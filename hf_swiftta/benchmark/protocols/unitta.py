@@ -14,25 +14,21 @@ import safetensors.torch
 import torch
 from accelerate.utils import gather_object
 from PIL import Image
-from torch import Tensor
 from tqdm import tqdm
 
 from ...arguments import positive, share
 from ...backbones import backbone_for
 from ...config import SwiTTAConfig
 from ...hub import disk, folder
-from ...media.images import batched
-from ...media.processors import preprocess
 from ...wrapper import SwiTTAWrapper
 from .. import launch, methods
 from ..datasets.chains import GROUPS, SETTINGS, Factors
 from ..datasets.corpus import Photos
 from ..datasets.corruptions import EXTRA, STANDARD, UNITTA_ORDER
 from ..datasets.photo_stream import Stream
-from ..reports import classification as classification_report
-from ..scoring import traces as classification
-from ..scoring.classification import Outcome
-from ..scoring.traces import Trace
+from ..reports.classification import publish
+from ..runner import Runner
+from ..scoring.classification import Outcome, Trace, traces
 
 MOST_SAMPLES = 10_000_000
 _TRACE = "trace.safetensors"
@@ -127,7 +123,8 @@ class Benchmark:
         self.args, self.subject, self.data, self.accelerator = args, subject, data, launch.accelerator()
         self.banked = launch.bank_method(args)
         base = subject.load(SwiTTAConfig())
-        self.processor, self.channels = base.image_processor, backbone_for(base.model).channels
+        channels = backbone_for(base.model).channels
+        self.runner = Runner(base.image_processor, args.batch_size, self.accelerator.device, channels)
         self.base = base if base.is_calibrated or subject.clean else None
         self.variants = list(self._variants(base))
         if "recentre" in args.methods and subject.clean is None:
@@ -170,9 +167,6 @@ class Benchmark:
             wrapper.model.set_attn_implementation(self.args.attention)
         return wrapper
 
-    def _convert(self, image: Image.Image) -> Tensor:
-        return preprocess(self.processor, image, self.channels).to(self.accelerator.device)
-
     def run(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             place, accelerator = Path(self.args.output or scratch, "jobs"), self.accelerator
@@ -213,27 +207,28 @@ class Benchmark:
                 method.wrapper.calibrate(self.subject.clean())
             for refiner in others:
                 if isinstance(refiner, methods.Recentre) and self.subject.clean:
-                    batches = batched(map(self._convert, self.subject.clean()), self.args.batch_size)
-                    refiner.calibrate(torch.cat([method(pixels) for pixels in batches]))
-            own, refined = classification.run(method, refiners, stream, self._convert, self.args.batch_size, progress)
+                    clean = self.runner.run(method, self.subject.clean())
+                    refiner.calibrate(torch.cat([batch.logits for batch in clean]))
+            batches = self.runner.run(method, stream.images(), progress)
+            own, refined = traces(method, refiners, batches, stream.length + stream.clean_after)
         for name, trace in {**refined, leader.name: own}.items():
             (place / name).mkdir(parents=True, exist_ok=True)
             if isinstance(method, methods.SwiTTA):
                 method.save(place / name)
             disk.write_atomically(place / name / _TRACE, safetensors.torch.save(trace))
 
-    def _report(self, traces: Mapping[str, Trace], bank: Any) -> None:
+    def _report(self, done: Mapping[str, Trace], bank: Any) -> None:
         args, outcomes = self.args, []
         for stream, jobs in itertools.groupby(self.jobs, key=lambda job: job.stream):
             order = stream.order()
             for job in jobs:
-                outcomes.append(Outcome(job.title, stream.setting, stream.seed, order, traces[job.name], job.settings))
+                outcomes.append(Outcome(job.title, stream.setting, stream.seed, order, done[job.name], job.settings))
         space = None
         if self.base is not None:
             if self.subject.clean:
                 self.base.calibrate(self.subject.clean())
             space = self.base._keeper.state.calibrated().space
-        classification_report.publish(args, self.accelerator, self.subject.name, self.data, outcomes, space, bank)
+        publish(args, self.accelerator, self.subject.name, self.data, outcomes, space, bank)
 
 
 def _read(job_folder: Path) -> Trace:

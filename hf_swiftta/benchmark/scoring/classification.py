@@ -1,21 +1,85 @@
-"""The figures of a classification run. Errors are in percent."""
+"""What a classifier's pass over a stream leaves, and the figures that follow. Errors are in percent."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...backbones import backbone_for
 from ...evaluation.intervals import Pairs
 from ...evaluation.scores import marks_of_answers
+from ...hooks import Arguments
 from ...statistics import SourceSpace
+from ..costs import peak_memory, timed
 from ..datasets.photo_stream import AFTERWARDS, UNLABELLED, Order
+from ..methods.ours import Source
+from ..runner import Batch
 from .metrics import purity
-from .traces import Trace
+
+Trace = dict[str, Tensor]
+MOST_DESCRIPTORS = 8000  # evenly spaced, for the distance matrix and the routing accuracy
+
+
+def traces(
+    method: Any, refiners: Mapping[str, Callable[[Tensor, Tensor], Tensor]], batches: Iterable[Batch], length: int
+) -> tuple[Trace, dict[str, Trace]]:
+    """The traces of a method and of its refiners over `length` images: each image's class and route, and the cost.
+
+    `batches` is the method's run, not yet started, since its features and its memory are watched as it goes.
+    """
+    rows: list[Tensor] = []
+    refined: dict[str, list[Tensor]] = defaultdict(list)
+    seconds, extra = 0.0, dict.fromkeys(refiners, 0.0)
+    stride = -(-length // MOST_DESCRIPTORS)
+    unadapted = backbone_for(method.model) if type(method) is Source else None
+    descriptors: list[Tensor] = []
+    with peak_memory() as peak, _head_input(unadapted.model if unadapted else None) as features:
+        for batch in batches:
+            logits, device = batch.logits, batch.pixels.device
+            rows.append(torch.stack([logits.argmax(1).cpu(), batch.expert_ids]))
+            seconds += batch.seconds
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                for name, refine in refiners.items():
+                    reworked, taken = timed(device, refine, logits, features[0] if features else logits)
+                    refined[name].append(reworked.argmax(1).cpu())
+                    extra[name] += taken
+                if unadapted and len(described := batch.pixels[-batch.start % stride :: stride]):
+                    descriptors.extend(unadapted.describe_glance(described, unadapted.glance(described)).cpu())
+
+    def trace(predicted: Tensor, routes: Tensor, seconds: float) -> Trace:
+        costs = {"seconds": torch.tensor(seconds), "peak_bytes": torch.tensor(peak[0])}
+        return {"predicted": predicted.clone(), "routes": routes.clone(), **costs}
+
+    predicted, routes = torch.cat(rows, dim=1)
+    own = trace(predicted, routes, seconds)
+    if descriptors:
+        own |= {"descriptors": torch.stack(descriptors), "described": torch.arange(0, len(routes), stride)}
+    results = {name: torch.cat(parts) for name, parts in refined.items()}
+    return own, {name: trace(result, routes, seconds + extra[name]) for name, result in results.items()}
+
+
+@contextmanager
+def _head_input(model: nn.Module | None) -> Iterator[list[Tensor]]:
+    """The latest input of the model's last linear layer, if it has one."""
+    features: list[Tensor] = []
+
+    def keep(_: nn.Module, arguments: Arguments) -> None:
+        features[:] = [arguments[0].flatten(1)]
+
+    heads = [module for module in (model.modules() if model else ()) if isinstance(module, nn.Linear)][-1:]
+    handles = [head.register_forward_pre_hook(keep) for head in heads]
+    try:
+        yield features
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,28 @@
-"""The real streams' errors, in percent, and their table."""
+"""The real streams' errors, in percent."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ...evaluation.alarms import alarms
 from ...evaluation.intervals import Pairs, paired_interval
 from ...evaluation.results import MASK_SWING
 from ...evaluation.samples import numbered
 from ...evaluation.scores import score
-from ...hub.card import literal, table
+from ...outputs import mask_at
 from ..datasets.real import Stream
 from ..datasets.reels import Reel
 
-COLUMNS = {
-    "unadapted": "Unadapted",
-    "autocontrast": "Auto-contrast",
-    "recentre": "Re-centring",
-    "before_cfa": "Ours before CFA",
-    "ours": "Ours",
-}
+
+def kept_of(logits: Tensor, pixels: Tensor) -> Tensor:
+    """A classifier's logits, (images, classes), or a segmenter's masks at its input's size, (images, H, W)."""
+    if logits.ndim == 2:
+        return logits.float().cpu()
+    return torch.stack([mask_at(own, (pixels.shape[2], pixels.shape[3])) for own in logits])
 
 
 def rows(
@@ -63,27 +62,3 @@ def rows(
 def _answers(kept: Tensor) -> np.ndarray:
     """(images, 1) classes, or (images, pixels)."""
     return (kept.argmax(1, keepdim=True) if kept.ndim == 2 else kept.flatten(1)).numpy()
-
-
-def report(records: Sequence[Mapping[str, Any]]) -> str:
-    header = ["Model", "Stream", "Images", *COLUMNS.values(), "Gain", "Founded", "Withdrawn", "Cost"]
-    lines = [
-        [
-            *(record["model"], record["stream"], record["images"]),
-            *(f"{record['errors'][name]:.1f}" if name in record["errors"] else "-" for name in COLUMNS),
-            "{points:+.1f} ({low:+.1f} to {high:+.1f})".format(**record["gain"]),
-            *(record["experts_founded"], record["experts_withdrawn"], f"{record['cost']:.2f}"),
-        ]
-        for record in records
-    ]
-    notes = dict.fromkeys(
-        literal(f"{r['model']}, {r['stream'].removesuffix(', second half')}. {line}")
-        for r in records
-        for line in alarms(r["experts"])
-    )
-    legend = (
-        "Errors in percent; in low light and on cameras, disagreement with the unadapted model in good light. "
-        "The gain is over unadapted, with its paired 95% interval. Founded and withdrawn count experts, and the cost "
-        "is in plain forward passes, all over the whole stream."
-    )
-    return "\n\n".join([table(header, lines), legend, *notes])

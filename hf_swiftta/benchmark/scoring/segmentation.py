@@ -1,32 +1,19 @@
-"""Running a method over a stream of labelled frames, in a way that survives being killed."""
+"""What a segmenter's pass over a stream of labelled frames leaves."""
 
 from __future__ import annotations
 
-import os
-import shutil
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-import datasets
-import numpy as np
-import safetensors.torch
 import torch
-from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
-from ...hub.disk import write_atomically
-from ...media.images import load_image
 from ...outputs import mask_at
+from ..costs import timed
 from ..datasets.acdc import CLASSES, CONDITIONS, Frame, Route
-from ..methods.autocontrast import shown_to
-from ..methods.base import Method, as_output
+from ..runner import Batch
 from .metrics import confusion
 
 SPANS_A_ROUND = 16  # of the timeline
-_TALLY = "tally.safetensors"
 
 
 def showcase(frames: Sequence[Frame]) -> list[int]:
@@ -67,6 +54,18 @@ class Tally:
         self.tensors["experts"][position] = expert_id
         self.tensors["position"] += 1
 
+    def score(self, batch: Batch, route: Route, frames: Sequence[Frame], truth: Callable[[int], Tensor]) -> None:
+        """The route's next batch. `truth` gives a frame's mask by its index. Upsampling to it counts in the time."""
+        self.tensors["seconds"] += batch.seconds
+        for logits, expert_id in zip(batch.logits, batch.expert_ids.tolist(), strict=True):
+            index = route.frames[self.position]
+            right = truth(index)
+            mask, seconds = timed(logits.device, mask_at, logits, tuple(right.shape))
+            self.tensors["seconds"] += seconds
+            self.add(route, frames[index], confusion(right, mask, len(CLASSES)), expert_id)
+            if index in showcase(frames):
+                self.tensors[f"mask.{index}"] = mask
+
     def replayed(self, route: Route, frames: Sequence[Frame]) -> Tally:
         """The unadapted model's one pass over all frames, as it would score on any route."""
         tally = Tally.start(route)
@@ -74,61 +73,3 @@ class Tally:
             tally.add(route, frames[index], self.tensors["spans"][index], 0)
         tally.tensors["seconds"] += self.tensors["seconds"] * len(route.frames) / len(frames)
         return Tally(self.tensors | tally.tensors)
-
-
-@dataclass(frozen=True)
-class Job:
-    """One method on one route. Its folder holds the tally, and the method's state at that position."""
-
-    method: str
-    route: Route
-    seed: int
-    folder: Path
-
-    def tally(self) -> Tally:
-        if (self.folder / _TALLY).exists():
-            return Tally({k: t.clone() for k, t in safetensors.torch.load((self.folder / _TALLY).read_bytes()).items()})
-        return Tally.start(self.route, by_frame=self.method == "source")
-
-    def state_folder(self, tally: Tally) -> Path:
-        return self.folder / f"state-{tally.position}"
-
-    def checkpoint(self, method: Method, tally: Tally) -> None:
-        """The tally is renamed last, and names the state that goes with it."""
-        state = self.state_folder(tally)
-        state.mkdir(parents=True, exist_ok=True)
-        method.save(state)
-        for path in filter(Path.is_file, state.iterdir()):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        write_atomically(self.folder / _TALLY, safetensors.torch.save(tally.tensors))
-        for path in set(self.folder.glob("state-*")) - {state}:
-            shutil.rmtree(path)
-
-    def run(
-        self,
-        method: Method,
-        frames: Sequence[Frame],
-        data: datasets.Dataset,
-        convert: Callable[[Image.Image], Tensor],
-        progress: tqdm,
-        save_every: float,
-    ) -> None:
-        tally, shown, saved = self.tally(), showcase(frames), time.monotonic()
-        if tally.position:
-            method.load(self.state_folder(tally))
-        for index in self.route.frames[tally.position :]:
-            row = data[index]
-            pixels = convert(shown_to(method, load_image(row["image"])))[None]
-            truth = torch.from_numpy(np.array(row["label"])).long()
-            start = time.perf_counter()
-            out = as_output(method(pixels))
-            mask = mask_at(out.logits[0], (truth.shape[0], truth.shape[1]))
-            tally.tensors["seconds"] += time.perf_counter() - start
-            tally.add(self.route, frames[index], confusion(truth, mask, len(CLASSES)), int(out.expert_ids))
-            if index in shown:
-                tally.tensors[f"mask.{index}"] = mask
-            progress.update()
-            if tally.position == len(self.route.frames) or time.monotonic() - saved >= save_every:
-                self.checkpoint(method, tally)
-                saved = time.monotonic()

@@ -19,13 +19,12 @@ from ...calibration import Calibration
 from ...config import SwiTTAConfig, resolve
 from ...engine import Engine
 from ...hub.card import table
-from ...media.images import batched
-from ...media.processors import preprocess
 from ...router import Domains, Views
 from ...wrapper import SwiTTAWrapper
 from ..datasets.corpus import Photos
 from ..datasets.corruptions import CLEAN, STANDARD
 from ..datasets.photo_stream import NOISE, UNLABELLED, Stream, pure_noise
+from ..runner import Batch, Runner
 from ..scoring.metrics import purity
 from .faults import BROKEN_FEEDS, DAMAGES
 
@@ -47,12 +46,15 @@ class Bench:
     def under(self, corruption: str, photos: Photos | None = None) -> Photos:
         return (photos or self.photos).corrupted(corruption, 5, self.cache)
 
-    def batches(self, images: Iterable[Image.Image]) -> Iterator[Tensor]:
-        pixels = (preprocess(self.model.image_processor, image) for image in tqdm(images, unit="image", leave=False))
-        return (batch.to(self.model.device) for batch in batched(pixels, 16))
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.model.image_processor, 16, self.model.device)
+
+    def run(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> Iterator[Batch]:
+        return self.runner.run(model or self.model, _counted(images))
 
     def classes(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> np.ndarray:
-        return torch.cat([(model or self.model)(x).logits.argmax(1).cpu() for x in self.batches(images)]).numpy()
+        return torch.cat([batch.logits.argmax(1).cpu() for batch in self.run(images, model)]).numpy()
 
     def unadapted(self, images: Iterable[Image.Image]) -> np.ndarray:
         with self.model.disabled():
@@ -60,6 +62,10 @@ class Bench:
 
     def deck(self, count: int) -> np.ndarray:
         return np.resize(np.random.default_rng(self.seed).permutation(len(self.photos.labels)), count)
+
+
+def _counted(images: Iterable[Image.Image]) -> Iterable[Image.Image]:
+    return tqdm(images, unit="image", leave=False)
 
 
 def _seen(engine: Engine, calibration: Calibration, pixels: Tensor) -> tuple[Any, ...]:
@@ -79,7 +85,7 @@ def router(bench: Bench) -> str:
     for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
         engine = Engine(backbone, resolve(config, backbone.presets))
         with torch.no_grad():
-            seen = [_seen(engine, calibration, pixels) for pixels in bench.batches(stream.images())]
+            seen = [_seen(engine, calibration, pixels) for pixels in bench.runner.pixels(_counted(stream.images()))]
         columns = [[row for batch in column for row in batch] for column in zip(*seen, strict=True)]
         for name, order in orders.items():
             known, ids, founded = Domains.empty(engine.point_width), list[int](), 0
@@ -99,7 +105,7 @@ def router(bench: Bench) -> str:
 def rare(bench: Bench) -> str:
     """Each class in turn fills 98% of a stream of clean photos; every 50th frame is of another class."""
     labels = torch.from_numpy(bench.photos.labels)
-    outputs = [bench.model(x) for x in bench.batches(map(bench.photos.image, range(len(labels))))]
+    outputs = [batch.output for batch in bench.run(map(bench.photos.image, range(len(labels))))]
     logits = torch.cat([out.frame_logits for out in outputs]).float().cpu()
     right, sure = logits.argmax(1) == labels, logits.softmax(1).amax(1) > 0.9
     rng, streams = np.random.default_rng(bench.seed), []
@@ -172,8 +178,8 @@ def faults(bench: Bench) -> str:
         state = replace(healthy, bank=healthy.bank.with_expert(expert_id, expert))
         model._keeper.commit(lambda _, state=state: state)  # type: ignore[misc]
         outcome, seen = f"not withdrawn in {len(later)} frames", 0
-        for pixels in bench.batches(map(photos.image, later)):
-            seen += len(model(pixels).logits)
+        for batch in bench.run(map(photos.image, later)):
+            seen += len(batch)
             if fault := model._keeper.state.bank.get(expert_id).standing.fault:
                 outcome = f"withdrawn after {seen} frames, as {fault}"
                 break

@@ -1,0 +1,68 @@
+"""The benchmark's runner, and the direction of the benchmark's imports."""
+
+import ast
+import graphlib
+import importlib.util
+import time
+from types import SimpleNamespace
+
+import torch
+from tiny import ROOT, clean, pictures, processor
+
+from hf_swiftta.benchmark.costs import Yardstick
+from hf_swiftta.benchmark.runner import Runner
+
+RUNNER = Runner(processor(), 4, torch.device("cpu"))
+
+
+def test_any_tasks_output_reaches_the_scorer_before_the_next_batch_is_shown():
+    outputs = []
+
+    def detector(pixels):
+        outputs.append(SimpleNamespace(logits=torch.zeros(len(pixels), 5, 3), pred_boxes=torch.rand(len(pixels), 5, 4)))
+        return outputs[-1]
+
+    spans = []
+    for batch in RUNNER.run(detector, pictures(clean(10))):
+        assert batch.output is outputs[-1] and batch.logits.shape == (len(batch), 5, 3)
+        assert batch.expert_ids.tolist() == [0] * len(batch)
+        torch.testing.assert_close(batch.pixels, clean(10)[batch.start :][:4].clamp(-1, 1), atol=0.005, rtol=0)
+        spans.append((batch.start, len(batch)))
+    assert spans == [(0, 4), (4, 4), (8, 2)]
+
+
+def test_only_the_call_is_timed(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def taking(seconds):
+        def call(value):
+            clock[0] += seconds
+            return value
+
+        return call
+
+    plain = Yardstick(taking(12), every=2)
+    batches = RUNNER.run(taking(1), map(taking(100), pictures(clean(10))), before=plain)
+    assert [batch.seconds for batch in batches] == [1, 1, 1]
+    assert plain.per_image == 2 * 12 / (4 + 2)
+
+
+def test_the_benchmark_imports_neither_the_command_nor_in_circles():
+    modules = {}
+    for path in (ROOT / "hf_swiftta/benchmark").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        imported = modules[".".join(parts).removesuffix(".__init__")] = set()
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
+                imported |= {f"{base}.{name.name}" for name in node.names}
+    assert not [name for names in modules.values() for name in names if name.startswith("hf_swiftta.cli")]
+
+    for depth in (3, 4):  # between folders, then between files
+        graph = {}
+        for module, names in modules.items():
+            own = tuple(module.split(".")[:depth])
+            targets = (name if name in modules else name.rpartition(".")[0] for name in names)
+            graph.setdefault(own, set()).update({tuple(name.split(".")[:depth]) for name in targets} - {own})
+        graphlib.TopologicalSorter(graph).prepare()
