@@ -13,11 +13,12 @@ import numpy as np
 from PIL import Image
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.backbones import backbone_for
-from hf_swiftta.backbones.base import CLASSIFICATION
-from hf_swiftta.benchmark import corpus, launch, methods, unitta
+from hf_swiftta.benchmark import launch, methods
+from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.media.images import list_images, load_image, spread
 from hf_swiftta.media.processors import plain
+from hf_swiftta.tasks import CLASSIFICATION
 
 
 def parse() -> argparse.Namespace:
@@ -53,7 +54,7 @@ def main() -> None:
             wrapper = SwiTTAWrapper(methods.imported(args.model)(), config, image_processor=processor)
         else:
             wrapper = SwiTTAWrapper.from_pretrained(args.model, config=config)
-        if wrapper.task != CLASSIFICATION or backbone_for(wrapper.model).classes != classes:
+        if wrapper.task != CLASSIFICATION or wrapper.config.num_labels != classes:
             raise ValueError(f"{args.model} is not a classifier of the {classes} classes in {args.data}.")
         if wrapper.image_processor is None:
             raise ValueError(f"{args.model} needs a preprocessor_config.json.")

@@ -38,7 +38,9 @@ def naive_coefficients(pixels, height=8, width=8):
 def embedded(model, pixels):
     """What reaches the patch embedding in a frozen call."""
     seen = []
-    handle = model._server.engine.network.patch_projection.register_forward_hook(lambda _, given, __: seen.append(given[0]))
+    handle = model._server.engine.network.patch_projection.register_forward_hook(
+        lambda _, given, __: seen.append(given[0])
+    )
     with model.frozen():
         model(pixels)
     handle.remove()
@@ -115,7 +117,7 @@ def test_it_follows_its_domain_when_settled_but_not_when_pinned():
     model(tinted(16))
     expert = model._server.keeper.state.bank.experts[1]
     course = replace(expert.course, measured=128, level=1e3, best=1e3, settled=True)
-    model._change_bank(lambda bank: bank.with_expert(1, replace(expert, images=10**6, course=course)))
+    model._server.change_bank(lambda bank: bank.with_expert(1, replace(expert, images=10**6, course=course)))
     pinned = copy.deepcopy(model)
     pinned.pin_expert(1)
     for each in (model, pinned):
@@ -130,7 +132,7 @@ def test_a_rollback_keeps_what_was_measured(no_witness, no_drawings):
         model(tinted(8, seed))
     expert = model._server.keeper.state.bank.experts[1]
     ruined = {**expert.tensors, "layer_norms": 3 * torch.randn_like(expert.tensors["layer_norms"])}
-    model._change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=ruined)))
+    model._server.change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=ruined)))
     for seed in range(30, 50):
         model(tinted(8, seed))
         assert (offset_of(model) - expert.tensors["equaliser"]).norm() < 0.5 * offset_of(model).norm()

@@ -20,7 +20,7 @@ def follow(course, gaps, **fields):
 
 
 def change(model, expert_id, **fields):
-    model._change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), **fields)))
+    model._server.change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), **fields)))
 
 
 def settle(model, expert_id):

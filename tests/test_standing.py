@@ -52,7 +52,7 @@ def ruin(model, expert_id):
         resume = expert.resume | ({} if name == "total" else {f"{name}.best": ruined.bfloat16()})
         return bank.with_expert(expert_id, replace(expert, tensors={**expert.tensors, name: ruined}, resume=resume))
 
-    model._change_bank(change)
+    model._server.change_bank(change)
 
 
 def withdrawn(kind):
@@ -109,7 +109,7 @@ def test_an_expert_that_overflows_does_not_block_its_domain():
     model(noisy(16))
     expert = model._server.keeper.state.bank.get(1)
     huge = {**expert.tensors, "layer_norms": expert.tensors["layer_norms"] + 3e38}
-    model._change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=huge)))
+    model._server.change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=huge)))
     for _ in range(14):
         torch.testing.assert_close(model(x).logits, logits_of(model.model, x))
     assert model.experts[0].withdrawn and "NaN" in model.experts[0].alarm

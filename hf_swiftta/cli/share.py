@@ -12,13 +12,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..arguments import check_writable
 from ..hub.disk import write_atomically
 from ..outputs import Classification, Segmentation
 from ..serving import server_of
 from ..tasks import CLASSIFICATION
 from ..wrapper import SwiTTAWrapper
 from . import report
-from .arguments import check_writable
 from .checkpoint import FOLDER, Checkpoint, Progress
 from .inputs import Batch, Input, Position, batches, identity, stream_names, title
 from .predictions import PICTURE_FOLDERS, Predictions, Table, describe, inert

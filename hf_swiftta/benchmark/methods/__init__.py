@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...backbones import backbone_for
-from ...config import SwiTTAConfig, resolve
+from ...config import SwiTTAConfig
+from ...presets import resolve
+from ...serving import server_of
 from ...wrapper import SwiTTAWrapper
 from .autocontrast import AutoContrast
 from .base import Method
@@ -40,10 +41,10 @@ OURS: dict[str, Callable[..., SwiTTAConfig]] = {
 #: These only rework the unadapted model's logits and features, so they share its pass.
 REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone, "recentre": Recentre}
 
-#: By the kind of backbone, where a method's best setting is not its paper's. `docs/results.md` has the search.
+#: By the kind of model, where a method's best setting is not its paper's. `docs/results.md` has the search.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {
-    "ViT": {"sar": {"learning_rate": 2e-3}, "roid": {"learning_rate": 6.25e-5}, "lame": {"neighbours": 12}},
-    "SegFormer": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
+    "classifier": {"sar": {"learning_rate": 2e-3}, "roid": {"learning_rate": 6.25e-5}, "lame": {"neighbours": 12}},
+    "segmenter": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
     "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
 }
 
@@ -66,16 +67,17 @@ def is_random(name: str) -> bool:
 
 def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> dict[str, Any]:
     """All of a method's settings for this model, with `fields` checked and applied."""
-    backbone = backbone_for(wrapper.model)
+    engine = server_of(wrapper).engine
     if name in OURS:
-        return vars(resolve(OURS[name](**fields), backbone.presets))
+        return vars(resolve(OURS[name](**fields), engine.task, engine.targets))
     parameters = inspect.signature(_class(name)).parameters.values()
     known = {p.name: p.default for p in parameters if isinstance(p.default, (int, float, str)) and p.name != "seed"}
     for field, value in fields.items():
         expected = type(known.get(field))
         if field not in known or not (type(value) is expected or (expected, type(value)) == (float, int)):
             raise ValueError(f"Cannot set {name}.{field} to {value!r}. Its settings and their defaults are {known}.")
-    return known | TUNED[type(backbone).__name__].get(name, {}) | dict(fields)
+    kind = "segmenter" if engine.task.dense else "CNN" if engine.targets.statistics else "classifier"
+    return known | TUNED[kind].get(name, {}) | dict(fields)
 
 
 def build(name: str, settings: Mapping[str, Any], seed: int, load: Callable[[SwiTTAConfig], SwiTTAWrapper]) -> Any:

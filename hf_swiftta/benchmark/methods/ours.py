@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import cfa
-from ...config import Settings, SwiTTAConfig, resolve
+from ...config import Settings, SwiTTAConfig
 from ...outputs import SwiTTAOutput
 from ...wrapper import SwiTTAWrapper
 from .base import Method, logits_of
@@ -43,8 +44,9 @@ class CFAAlone:
     def __init__(
         self, cfa: str = Settings.cfa, cfa_window: int = Settings.cfa_window, cfa_protect: float = Settings.cfa_protect
     ) -> None:
-        config = SwiTTAConfig(cfa=cfa, cfa_window=cfa_window, cfa_protect=cfa_protect)  # type: ignore[arg-type]
-        self.settings = resolve(config, {"default": {}})
+        fields: dict[str, Any] = {"cfa": cfa, "cfa_window": cfa_window, "cfa_protect": cfa_protect}
+        SwiTTAConfig(**fields)  # which checks them
+        self.settings = Settings(**fields)
         self.contexts: dict[str, Tensor] = {}
 
     def __call__(self, logits: Tensor, features: Tensor) -> Tensor:

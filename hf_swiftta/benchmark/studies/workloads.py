@@ -13,15 +13,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backbones.base import CLASSIFICATION
-from ..config import SwiTTAConfig
-from ..experts.bank import Bank
-from ..experts.course import SMOOTHING_IMAGES, Course
-from ..router import Domains, memory
-from ..state import State
-from ..wrapper import SwiTTAWrapper
-from .methods.ours import Source
-from .methods.tent import Tent
+from ...config import SwiTTAConfig
+from ...experts.bank import Bank
+from ...experts.course import SMOOTHING_IMAGES, Course
+from ...routing.router import Domains, memory
+from ...serving import server_of
+from ...state import State
+from ...tasks import CLASSIFICATION
+from ...wrapper import SwiTTAWrapper
+from ..methods.ours import Source
+from ..methods.tent import Tent
 
 #: The number is how many experts the bank holds. A batch's images are spread over all of them.
 CASES = ("tent", "learning-1", "learning-32", "settled-32", "frozen-1", "frozen-32")
@@ -32,17 +33,19 @@ _SETTLED = Course(measured=SMOOTHING_IMAGES, best=1e9, settled=True)
 class Workloads:
     def __init__(self, base: SwiTTAWrapper, size: tuple[int, int], checkpointing: bool = False) -> None:
         self.base, self.size, self.generator = base, size, torch.Generator().manual_seed(0)
-        self.config = SwiTTAConfig(checkpointing=checkpointing and bool(base._engine.backbone.blocks))
+        engine = server_of(base).engine
+        has_blocks = checkpointing and engine.targets.blocks(engine.network)
+        self.config = SwiTTAConfig(checkpointing=True if has_blocks else None)
         tiles = torch.randn(MOST_EXPERTS, 3, 4, 4, generator=self.generator)
         self.tiles = tiles - tiles.mean(1, keepdim=True)  # of even brightness, or all its images would be one scene
         self.shown = 0
         if not base.is_calibrated:
-            count = base._engine.backbone.advised_images
+            count = engine.task.advised_images
             base.calibrate(self._images([0], 0) for _ in range(count))
-        self.calibration, engine = base._keeper.state.calibrated(), base._engine
+        self.calibration = server_of(base).keeper.state.calibrated()
         examples = (self._images([domain], 1) for domain in range(MOST_EXPERTS))
         with torch.no_grad():
-            described = [engine.describe(pixels, engine.look(pixels)) for pixels in examples]
+            described = [engine.describer({"pixel_values": pixels}) for pixels in examples]
         router = engine.router(self.calibration)
         self.centroids = torch.stack([router.place(descriptor, False) for descriptor in torch.cat(described)])
 
@@ -70,7 +73,9 @@ class Workloads:
         kind, count = name.partition("-")[0], _experts_of(name)
         model = SwiTTAWrapper(self.base.model, self.config, image_processor=self.base.image_processor)
         model.mode = "frozen" if kind == "frozen" else "adapt"
-        expert = replace(model._engine.learner.new_expert(None), course=_SETTLED if kind == "settled" else Course())
+        expert = replace(
+            server_of(model).engine.learner.new_expert(None), course=_SETTLED if kind == "settled" else Course()
+        )
         width, centroids = self.centroids.shape[1], self.centroids[:count]
         scatter = torch.randn(memory(width), width, generator=self.generator) / width**0.5
         recent = centroids[torch.arange(len(scatter)) % count] + scatter
@@ -79,7 +84,7 @@ class Workloads:
             tuple(range(count + 1)), (100,) * (count + 1), known, recent, scatter.square().sum(1), count + 1
         )
         bank = Bank(domains, dict.fromkeys(range(1, count + 1), expert))
-        model._keeper.commit(lambda _: State(self.calibration, bank, {}))
+        server_of(model).keeper.commit(lambda _: State(self.calibration, bank, {}))
 
         def call(pixels: Tensor) -> Tensor:
             before = sum(expert.images for expert in model.experts)
@@ -88,8 +93,8 @@ class Workloads:
             if not out.expert_ids.all() or taught != (0 if kind == "frozen" else len(pixels)):
                 raise ValueError(f"{name}: not every image reached its expert, so the time would flatter it.")
             # The router forgets this batch, so that the bank stays as it was put together.
-            experts = {i: model._keeper.state.bank.experts.get(i, expert) for i in bank.experts}
-            model._change_bank(lambda _: Bank(domains, experts))
+            experts = {i: server_of(model).keeper.state.bank.experts.get(i, expert) for i in bank.experts}
+            server_of(model).change_bank(lambda _: Bank(domains, experts))
             return out.logits
 
         return call

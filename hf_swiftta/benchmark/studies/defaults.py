@@ -14,20 +14,21 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import cfa
-from ..calibration import Calibration
-from ..config import SwiTTAConfig, resolve
-from ..engine import Engine
-from ..hub.card import table
-from ..media.images import batched
-from ..media.processors import preprocess
-from ..router import Domains, Views
-from ..wrapper import SwiTTAWrapper
-from .corpus import Photos
-from .corruptions import CLEAN, STANDARD
+from ... import cfa
+from ...config import SwiTTAConfig
+from ...engine import Engine
+from ...hub.card import table
+from ...presets import resolve
+from ...routing.router import Domains, Views
+from ...serving import server_of
+from ...source import Calibration
+from ...wrapper import SwiTTAWrapper
+from ..datasets.corpus import Photos
+from ..datasets.corruptions import CLEAN, STANDARD
+from ..datasets.photo_stream import NOISE, UNLABELLED, Stream, pure_noise
+from ..runner import Batch, Runner
+from ..scoring.metrics import purity
 from .faults import BROKEN_FEEDS, DAMAGES
-from .metrics import purity
-from .photo_stream import NOISE, UNLABELLED, Stream, pure_noise
 
 ROUTED_PHOTOS = 100  # a domain
 RECURRING = ("gaussian_noise", "snow", "contrast")
@@ -47,12 +48,15 @@ class Bench:
     def under(self, corruption: str, photos: Photos | None = None) -> Photos:
         return (photos or self.photos).corrupted(corruption, 5, self.cache)
 
-    def batches(self, images: Iterable[Image.Image]) -> Iterator[Tensor]:
-        pixels = (preprocess(self.model.image_processor, image) for image in tqdm(images, unit="image", leave=False))
-        return (batch.to(self.model.device) for batch in batched(pixels, 16))
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.model.image_processor, 16, self.model.device)
+
+    def run(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> Iterator[Batch]:
+        return self.runner.run(model or self.model, _counted(images))
 
     def classes(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> np.ndarray:
-        return torch.cat([(model or self.model)(x).logits.argmax(1).cpu() for x in self.batches(images)]).numpy()
+        return torch.cat([batch.logits.argmax(1).cpu() for batch in self.run(images, model)]).numpy()
 
     def unadapted(self, images: Iterable[Image.Image]) -> np.ndarray:
         with self.model.disabled():
@@ -62,28 +66,32 @@ class Bench:
         return np.resize(np.random.default_rng(self.seed).permutation(len(self.photos.labels)), count)
 
 
+def _counted(images: Iterable[Image.Image]) -> Iterable[Image.Image]:
+    return tqdm(images, unit="image", leave=False)
+
+
 def _seen(engine: Engine, calibration: Calibration, pixels: Tensor) -> tuple[Any, ...]:
     """What a router is shown of a batch, then the base model's top scores."""
-    frames = engine.frames(calibration, pixels)
-    descriptors = engine.describe(frames.pixels, engine.look(frames.pixels))
-    scores = engine.backbone.logits(frames.pixels).float().softmax(1).amax(1).tolist()
+    frames = engine.frames(calibration, {"pixel_values": pixels})
+    descriptors = engine.describer(frames.inputs)
+    scores = engine.task.run(frames.inputs)["logits"].float().softmax(1).amax(1).tolist()
     return descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted, scores
 
 
 def router(bench: Bench) -> str:
-    backbone, calibration = bench.model._engine.backbone, bench.model._keeper.state.calibrated()
+    own, calibration = server_of(bench.model).engine, server_of(bench.model).keeper.state.calibrated()
     names = (*STANDARD, CLEAN)
     stream = Stream({name: bench.under(name) for name in names}, "i1-11", ROUTED_PHOTOS * len(names), bench.seed)
     domains, rng, lines = stream.order().domains, np.random.default_rng(bench.seed), []
     orders = {"continual": np.arange(len(domains)), **{f"mixed {n}": rng.permutation(len(domains)) for n in (1, 2, 3)}}
     for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
-        engine = Engine(backbone, resolve(config, backbone.presets))
+        engine = own.under(resolve(config, own.task, own.targets))
         with torch.no_grad():
-            seen = [_seen(engine, calibration, pixels) for pixels in bench.batches(stream.images())]
+            seen = [_seen(engine, calibration, pixels) for pixels in bench.runner.pixels(_counted(stream.images()))]
         columns = [[row for batch in column for row in batch] for column in zip(*seen, strict=True)]
         for name, order in orders.items():
             known, ids, founded = Domains.empty(engine.point_width), list[int](), 0
-            for rows in np.array_split(order, len(order) // backbone.batch_size):
+            for rows in np.array_split(order, len(order) // own.task.batch_size):
                 descriptors, outlines, *flags, scores = ([column[row] for row in rows] for column in columns)
                 views = Views(torch.stack(descriptors), torch.stack(outlines), *flags)
                 with torch.autocast("cpu", enabled=False):
@@ -99,7 +107,7 @@ def router(bench: Bench) -> str:
 def rare(bench: Bench) -> str:
     """Each class in turn fills 98% of a stream of clean photos; every 50th frame is of another class."""
     labels = torch.from_numpy(bench.photos.labels)
-    outputs = [bench.model(x) for x in bench.batches(map(bench.photos.image, range(len(labels))))]
+    outputs = [batch.output for batch in bench.run(map(bench.photos.image, range(len(labels))))]
     logits = torch.cat([out.frame_logits for out in outputs]).float().cpu()
     right, sure = logits.argmax(1) == labels, logits.softmax(1).amax(1) > 0.9
     rng, streams = np.random.default_rng(bench.seed), []
@@ -109,7 +117,7 @@ def rare(bench: Bench) -> str:
         streams.append(torch.from_numpy(order))
     events, lines = torch.cat([order[49::50] for order in streams]), []
     for kind, protect in (("filter", 0.9), ("filter", 0.5), ("filter", 1.0), ("window", 1.0)):
-        aggregate = cfa.aggregator(replace(bench.model._engine.settings, cfa=kind, cfa_protect=protect))
+        aggregate = cfa.aggregator(replace(server_of(bench.model).engine.settings, cfa=kind, cfa_protect=protect))
         assert aggregate is not None
         with torch.autocast("cpu", enabled=False):
             smoothed = [torch.stack(aggregate({}, logits[order].unbind(), ["a"] * len(order))[0]) for order in streams]
@@ -166,15 +174,15 @@ def faults(bench: Bench) -> str:
         learnt = sum(expert.images for expert in model.experts) - sum(expert.images for expert in before)
         rows.append([name, f"founded {len(model.experts) - len(before)} experts, and taught {learnt} frames"])
 
-    expert_id, healthy = max(model.experts, key=lambda expert: expert.images).id, model._keeper.state
+    expert_id, healthy = max(model.experts, key=lambda expert: expert.images).id, server_of(model).keeper.state
     for name, damage in DAMAGES.items():
         expert = damage(healthy.bank.get(expert_id), torch.Generator().manual_seed(bench.seed))
         state = replace(healthy, bank=healthy.bank.with_expert(expert_id, expert))
-        model._keeper.commit(lambda _, state=state: state)  # type: ignore[misc]
+        server_of(model).keeper.commit(lambda _, state=state: state)  # type: ignore[misc]
         outcome, seen = f"not withdrawn in {len(later)} frames", 0
-        for pixels in bench.batches(map(photos.image, later)):
-            seen += len(model(pixels).logits)
-            if fault := model._keeper.state.bank.get(expert_id).standing.fault:
+        for batch in bench.run(map(photos.image, later)):
+            seen += len(batch)
+            if fault := server_of(model).keeper.state.bank.get(expert_id).standing.fault:
                 outcome = f"withdrawn after {seen} frames, as {fault}"
                 break
         rows.append([name, outcome])
@@ -188,12 +196,14 @@ def drift(bench: Bench) -> str:
     """
     base, start, end = bench.model, bench.under("defocus_blur"), bench.under("contrast")
     model = SwiTTAWrapper(base.model, SwiTTAConfig(router="single", cfa="off"), image_processor=base.image_processor)
-    model._keeper.commit(lambda state: replace(state, calibration=base._keeper.state.calibration))
+    server_of(model).keeper.commit(lambda state: replace(state, calibration=server_of(base).keeper.state.calibration))
     young, fading, last = np.split(bench.deck(5 * DRIFT_STEP), [DRIFT_STEP, 4 * DRIFT_STEP])
     bench.classes(map(start.image, young), model)
-    ((expert_id, expert),) = model._keeper.state.bank.experts.items()
+    ((expert_id, expert),) = server_of(model).keeper.state.bank.experts.items()
     course = replace(expert.course, age=OLD_AGE, stale=OLD_AGE, level=expert.gap or 0, best=expert.gap, settled=True)
-    model._change_bank(lambda bank: bank.with_expert(expert_id, replace(expert, images=OLD_AGE, course=course)))
+    server_of(model).change_bank(
+        lambda bank: bank.with_expert(expert_id, replace(expert, images=OLD_AGE, course=course))
+    )
     aged = copy.deepcopy(model)
     aged.mode = "frozen"
 

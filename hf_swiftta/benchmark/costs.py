@@ -1,0 +1,68 @@
+"""What a piece of work costs in time and memory."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def timed(device: torch.device, call: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+    """A call's result and its seconds, with the work that it queues on the device, and none queued before."""
+
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    return call(*arguments), now() - start
+
+
+class Yardstick:
+    """Times a plain pass on one in `every` of the batches that it is given."""
+
+    def __init__(self, plain: Callable[[Tensor], Any], every: int) -> None:
+        self.plain, self.every = plain, every
+        self.batches, self.images, self.seconds = 0, 0, 0.0
+
+    def __call__(self, pixels: Tensor) -> None:
+        if self.batches == 0:  # the first call of a shape builds its kernels
+            self.plain(pixels)
+        if self.batches % self.every == 0:
+            self.seconds += timed(pixels.device, self.plain, pixels)[1]
+            self.images += len(pixels)
+        self.batches += 1
+
+    @property
+    def per_image(self) -> float:
+        return self.seconds / self.images
+
+
+@contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """In bytes, once the block has ended: what CUDA allocated if it is in use, or else the process's resident size."""
+    peak, done, process = [0], threading.Event(), psutil.Process()
+
+    def sample() -> None:
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    if on_gpu := torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    sampler = threading.Thread(target=sample, daemon=True)
+    sampler.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        sampler.join()
+        peak[0] = torch.cuda.max_memory_allocated() if on_gpu else max(peak[0], process.memory_info().rss)
