@@ -248,8 +248,8 @@ class Server:
         exported = edited_copy(unwrapped(model, adapters=False), edits)
         if hooked := sum(isinstance(edit, Shift) for edit in edits):
             warnings.warn(
-                f"Expert {expert_id} shifts features at {hooked} layers that have no plain bias to hold that. This copy "
-                "does it in hooks, which save_pretrained leaves out.",
+                f"Expert {expert_id} shifts features at {hooked} layers that have no plain bias to hold that. This "
+                "copy does it in hooks, which save_pretrained leaves out.",
                 stacklevel=5,
             )
         exposure = state.calibrated().exposure

@@ -65,7 +65,10 @@ class Caller:
 def logits_in(output: Any) -> Tensor | None:
     """With one row an image, even if a head of one output has squeezed its own away."""
     if isinstance(output, Mapping):
-        output = next((output[name] for name in _LOGITS if name in output), None)
+        last = output.get("last_hidden_state")  # PP-LCNet's logits. A model with no head has more axes there
+        output = next(
+            (output[name] for name in _LOGITS if name in output), last if getattr(last, "ndim", 0) == 2 else None
+        )
     output = getattr(output, "logits", output)
     if isinstance(output, (tuple, list)) and output:
         output = output[0]

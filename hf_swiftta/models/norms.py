@@ -23,7 +23,7 @@ class Norm:
     inlet: Point
     outlet: Point  # before any activation that is part of it
     depth: int | None  # its place in the pass, if it runs
-    spatial: bool = True  # whether it sees several positions an image
+    spatial: bool = True  # whether it sees an image, at several positions
     running: bool = False  # whether it normalises by stored statistics, as BatchNorm does
     weight_name: str = "weight"
     bias_name: str = "bias"
@@ -88,6 +88,8 @@ def _affine_norm(module: nn.Module, depth: int, flow: Flow) -> Norm | None:
     widths = {size for weight in own.values() for size in (weight.numel(), max(weight.shape, default=0))}
     if not 1 <= len(names) <= 2 or len(widths) != 1 or (width := widths.pop()) < 2:
         return None
+    if len(own) < len(list(module.parameters())):  # a block with a scale of its own
+        return None
     if type(module).forward in _CHANNEL_AXES and own[names[0]].ndim == 1:
         found: tuple[str, int, float] | None = ("", _CHANNEL_AXES[type(module).forward], 0.0)
     else:
@@ -97,13 +99,16 @@ def _affine_norm(module: nn.Module, depth: int, flow: Flow) -> Norm | None:
     child, axis, offset = found
     inlet = Point(module, False, width, axis, flow.image_axis)
     outlet = replace(inlet, module=module.get_submodule(child), after=not child)
-    return Norm(inlet, outlet, depth, flow.vectors is None, False, names[0], (names[1:] or [""])[0], offset)
+    return Norm(
+        inlet, outlet, depth, flow.varies and flow.vectors is None, False, names[0], (names[1:] or [""])[0], offset
+    )
 
 
 @torch.no_grad()
 def _tried(module: nn.Module, names: Sequence[str], flow: Flow) -> tuple[str, int, float] | None:
     """Whether a copy of it acts as a norm; and if so its outlet's child module, channel axis and weight offset."""
-    twin, seen = copy.deepcopy(module).to("cpu", torch.float32).eval(), dict[str, Tensor]()
+    twin, seen = copy.deepcopy(module).to("cpu", torch.float32), dict[str, Tensor]()
+    twin.eval()
     for name, child in twin.named_children():
         child.register_forward_pre_hook(lambda _, given, name=name: seen.update({name: given[0].clone()}))
     given = torch.randn(flow.shape, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -27,6 +27,7 @@ class Flow:
 
     shape: tuple[int, ...]
     image_axis: int
+    varies: bool  # from image to image. Learnt tokens that have seen none yet do not
     vectors: Tensor | None  # its values, if it is (images, channels), or that with further axes of 1
 
 
@@ -90,7 +91,7 @@ def _flow(tensor: Any) -> Flow | None:
         alike, unlike = (float(torch.dist(first.float(), image.float(), torch.inf)) for image in (same, other))
         if alike <= 0.1 * unlike and (unlike or (axis, len(tensor)) == (0, IMAGES)):
             flat = axis == 0 and len(tensor) == IMAGES and tensor[0].numel() == max(tensor.shape[1:])
-            return Flow(tuple(tensor.shape), axis, tensor.flatten(1).float().clone() if flat else None)
+            return Flow(tuple(tensor.shape), axis, unlike > 0, tensor.flatten(1).float().clone() if flat else None)
     return None
 
 

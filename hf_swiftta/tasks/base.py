@@ -108,7 +108,7 @@ class Task(ABC):
         return self.network.labels
 
     def scores(self, logits: Tensor) -> Tensor:
-        """Logits over `classes`, of which the highest is the answer: (images, outputs, ...) to (images, classes, ...)."""
+        """Logits over `classes`, whose highest is the answer: (images, outputs, ...) to (images, classes, ...)."""
         return logits
 
     def probabilities(self, logits: Tensor) -> Tensor:

@@ -1,0 +1,32 @@
+"""Which of the installed transformers' image classifiers and semantic segmenters can be adapted. It needs no data.
+
+A tiny, untrained form of each must wrap, calibrate, found an expert, narrow its gap, export that expert, load by name
+and resume exactly, and equal the base model when disabled. That shows nothing of accuracy.
+
+python recipes/architectures.py
+python recipes/architectures.py --only SwinForImageClassification
+"""
+
+from __future__ import annotations
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from hf_swiftta.benchmark import launch
+from hf_swiftta.benchmark.studies import contract
+from hf_swiftta.models.names import architectures
+
+
+def main() -> None:
+    parser = launch.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=sorted(architectures()), metavar="CLASS", help="default: all")
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(contract.survey(tqdm(args.only or sorted(architectures()), unit="model", leave=False)))
+    print(f"\nWith transformers {transformers.__version__} and torch {torch.__version__}.")
+
+
+if __name__ == "__main__":
+    launch.run(main)
