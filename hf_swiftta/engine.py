@@ -201,7 +201,7 @@ class Engine:
         ids, teaches = [plan.ids[row] for row in rows], [plan.teaches[row] for row in rows]
         lesson = self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
         clean = plan.calibration.head
-        if clean is None or not self._recentres or not plan.experts.keys() & set(ids):
+        if clean is None or not self.recentres or not plan.experts.keys() & set(ids):
             return lesson
         none, biases = Offset(torch.zeros_like(clean)), {i: self._bias(plan.experts.get(i)) for i in set(ids)}
         read = self.head.attach(taps, torch.stack([biases[i] for i in ids]).to(self.network.device))
@@ -217,7 +217,7 @@ class Engine:
         return review
 
     @property
-    def _recentres(self) -> bool:
+    def recentres(self) -> bool:
         return self.settings.recentre and self.network.head.has_slopes
 
     def _bias(self, expert: Expert | None) -> Tensor:
@@ -229,7 +229,7 @@ class Engine:
 
     def fold(self, calibration: Calibration, expert: Expert) -> list[Edit]:
         """What an expert changes in the base model."""
-        centred = self.head.fold(self._bias(expert)) if expert.offset and self._recentres else []
+        centred = self.head.fold(self._bias(expert)) if expert.offset and self.recentres else []
         return self.learner.fold(calibration.source, expert) + centred
 
     # Learning

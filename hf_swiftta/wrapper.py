@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from . import summary
 from .assembly import engine_for, task_of
 from .config import SwiTTAConfig, changed
 from .evaluation.run import evaluate
@@ -457,6 +458,10 @@ class SwiTTAWrapper(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self._server.engine.network.dtype
+
+    def extra_repr(self) -> str:
+        """So that `print(model)` starts with what is adapted."""
+        return "\n".join(summary.lines(self._server))
 
     def can_generate(self) -> bool:
         return False

@@ -87,7 +87,14 @@ def test_config_and_settings_have_the_same_fields():
         ("segformer", {"cfa": "filter"}, "class at every pixel"),
         ("segformer", {"prompts": 4}, "grid"),
         ("segformer", {"entropy_weight": 0.1}, "alignment loss alone"),
-        ("vit", {"layer_norms": False}, "nothing to learn"),
+        ("vit", {"alignment_weight": 0.0, "entropy_weight": 0.0}, "no loss"),
+        ("vit", {"target_modules": ["layernorm_befor"]}, "no module of this model.*layernorm_before"),
+        ("vit", {"target_modules": "mlp"}, "holds no norm"),
+        ("vit", {"target_modules": "(("}, "nor a regular expression"),
+        ("vit", {"router_module": "layernorm_before"}, "fits 4 modules"),
+        ("vit", {"head_module": "vit.layers.1"}, "one vector an image"),
+        ("vit", {"input_size": (3, 3)}, r"input_size=\[3, 3\]"),
+        ("vit", {"multi_label": True, "cfa": "filter"}, "a yes or a no"),
     ],
 )
 def test_a_config_that_does_not_suit_the_model_leaves_it_untouched(kind, fields, message):
@@ -98,10 +105,16 @@ def test_a_config_that_does_not_suit_the_model_leaves_it_untouched(kind, fields,
 
 
 def test_unsupported_models(tmp_path):
-    with pytest.raises(TypeError, match="Linear is not supported.*ViTForImageClassification"):
+    with pytest.raises(TypeError, match="Linear is not supported.*logits of shape"):
         SwiTTAWrapper(torch.nn.Linear(2, 2))
-    with pytest.raises(ValueError, match="num_labels=1"):
-        SwiTTAWrapper(base(labels=1))
+    with pytest.raises(ValueError, match="regression.*multi_label=True"):
+        regressor = base(labels=1)
+        regressor.config.problem_type = "regression"
+        SwiTTAWrapper(regressor)
+    with pytest.raises(TypeError, match="ViTModel is not supported: it returns no logits"):
+        SwiTTAWrapper(transformers.ViTModel(base().config))
+    with pytest.raises(TypeError, match="Bilinear is not supported: it cannot run on images alone"):
+        SwiTTAWrapper(torch.nn.Bilinear(2, 2, 2))
     with pytest.raises(FileNotFoundError, match="neither a bank"):
         SwiTTAWrapper.from_pretrained(tmp_path)
     transformers.ViTModel(base().config).save_pretrained(tmp_path)

@@ -269,7 +269,7 @@ def test_a_bank_of_format_1_opens_whole_answers_as_it_did_and_goes_on_learning(k
 
 def test_a_bank_of_format_1_takes_a_default_config_and_the_new_stages_once_calibrated():
     model, _ = stored(1, "resnet", config=SwiTTAConfig(cfa="off"))
-    faint = 0.05 * mixed(4)
+    faint = {"pixel_values": 0.05 * mixed(4)}
     assert model.experts and not model._server.engine.frames(model._server.keeper.state.calibration, faint).lifted[0]
     model.calibrate(mixed(100), reset=True)
     assert all(model._server.engine.frames(model._server.keeper.state.calibration, faint).lifted)

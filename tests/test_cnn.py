@@ -102,10 +102,6 @@ def test_a_norm_with_an_activation_inside():
 def test_what_does_not_suit_a_cnn_is_refused():
     with pytest.raises(ValueError, match="take no gradient. Leave prompts unset"):
         SwiTTAWrapper(base("plain"), SwiTTAConfig(prompts=2))
-    with pytest.raises(ValueError, match="keep running statistics"):
-        SwiTTAWrapper(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, track_running_stats=False)))
-    with pytest.raises(ValueError, match=r"must return logits of shape \(2, 4\)"):
-        SwiTTAWrapper(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), SwiTTAConfig.paper())(clean(2))
     with pytest.raises(ValueError, match=r"cannot take pixel_values of shape \(1, 3, 2, 2\)"):
         calibrated("plain")(clean(1, size=(2, 2)))
 

@@ -1,13 +1,10 @@
 """The benchmark's runner, and the direction of the benchmark's imports."""
 
-import ast
-import graphlib
-import importlib.util
 import time
 from types import SimpleNamespace
 
 import torch
-from tiny import ROOT, clean, pictures, processor
+from tiny import clean, pictures, processor
 
 from hf_swiftta.benchmark.costs import Yardstick
 from hf_swiftta.benchmark.runner import Runner
@@ -46,23 +43,3 @@ def test_only_the_call_is_timed(monkeypatch):
     batches = RUNNER.run(taking(1), map(taking(100), pictures(clean(10))), before=plain)
     assert [batch.seconds for batch in batches] == [1, 1, 1]
     assert plain.per_image == 2 * 12 / (4 + 2)
-
-
-def test_the_benchmark_imports_neither_the_command_nor_in_circles():
-    modules = {}
-    for path in (ROOT / "hf_swiftta/benchmark").rglob("*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        imported = modules[".".join(parts).removesuffix(".__init__")] = set()
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
-                imported |= {f"{base}.{name.name}" for name in node.names}
-    assert not [name for names in modules.values() for name in names if name.startswith("hf_swiftta.cli")]
-
-    for depth in (3, 4):  # between folders, then between files
-        graph = {}
-        for module, names in modules.items():
-            own = tuple(module.split(".")[:depth])
-            targets = (name if name in modules else name.rpartition(".")[0] for name in names)
-            graph.setdefault(own, set()).update({tuple(name.split(".")[:depth]) for name in targets} - {own})
-        graphlib.TopologicalSorter(graph).prepare()

@@ -342,9 +342,9 @@ def test_a_vit_takes_the_size_that_its_processor_was_given(vit):
 
 
 def test_an_expert_of_segformer_b5_has_92800_values():
-    from hf_swiftta.backbones import backbone_for
-
-    with torch.device("meta"):
-        config = transformers.SegformerConfig(depths=[3, 6, 40, 3], hidden_sizes=[64, 128, 320, 512])
-        backbone = backbone_for(transformers.SegformerForSemanticSegmentation(config))
-    assert (len(backbone.norms), 2 * sum(backbone.aligned_widths)) == (161, 92_800)
+    shape = {"hidden_sizes": [64, 128, 320, 512], "mlp_ratios": [1] * 4}  # its MLPs hold no norm
+    model = SwiTTAWrapper(
+        transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(depths=[3, 6, 40, 3], **shape))
+    )
+    engine = model._server.engine
+    assert (len(engine.targets.norms), engine.learner.new_expert(None).tensors["layer_norms"].numel()) == (161, 92_800)

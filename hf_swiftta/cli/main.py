@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import sys
 import warnings
@@ -14,12 +13,12 @@ from typing import NoReturn
 from .._version import __version__
 from ..arguments import check_writable, field_value, points, positive, seed
 from ..evaluation.orders import ORDERS
-from ..hub import card, folder, loading, manifest, remote
+from ..hub import card, folder, manifest, remote
 from ..hub.format import Package
 from ..media.sources import is_url, shown
 from ..routing.router import SOURCE
 from ..wrapper import SwiTTAWrapper
-from . import evaluate, models, run
+from . import evaluate, inspecting, models, run
 from .terminal import printable
 
 
@@ -104,10 +103,19 @@ def parser() -> argparse.ArgumentParser:
     add("--min-gain", type=points, metavar="POINTS", help="exit with status 4 if the gain is less")
     sub.set_defaults(act=_evaluate)
 
-    sub = command("inspect", "check a bank's files and list its experts; the base model is not needed", hub)
-    sub.add_argument("bank", metavar="BANK", help="a Hub id or a folder")
-    sub.add_argument("--json", action="store_true", help="print the manifest")
-    sub.set_defaults(act=_inspect)
+    sub = command("inspect", "show what would be adapted in a model; or check a bank, with no need of its base", hub)
+    add = sub.add_argument
+    add("bank", metavar="MODEL_OR_BANK", help="a Hub id or a folder")
+    add("--json", action="store_true", help="print a bank's manifest, or every adapted module of a model")
+    add(
+        "--set",
+        action="append",
+        type=field_value,
+        default=[],
+        metavar="FIELD=VALUE",
+        help="such as target_modules=norm1",
+    )
+    sub.set_defaults(act=inspecting.run)
 
     sub = command("push", "upload a bank's own files to the Hub, in one commit", hub)
     add = sub.add_argument
@@ -157,29 +165,6 @@ def _merge(args: argparse.Namespace) -> int:
 def _evaluate(args: argparse.Namespace) -> int:
     data = evaluate.prepare(args)
     return evaluate.run(models.ready(args), data, args)
-
-
-def _inspect(args: argparse.Namespace) -> int:
-    package = loading.Place.find(args.bank, args.revision, args.subfolder, remote.Access()).bank()
-    if package is None:
-        raise ValueError(f"{args.bank} holds no bank: it has no {manifest.NAME}.")
-    listed = package.manifest
-    if args.json:
-        print(json.dumps(listed.model_dump(), indent=2))
-        return 0
-    origin, settings = listed.base.origin, listed.settings
-    lines = [
-        f"Base model:   {origin.id or origin.path or 'not named'} ({listed.base.architecture}, {listed.base.dtype})",
-        f"Calibration:  {listed.calibration.images} clean images",
-        f"Method:       preset {settings.preset}, router {settings.router}, CFA {settings.cfa}",
-        f"Files:        {sum(record.bytes for record in listed.files) / 1e6:.1f} MB, format {listed.format_version}, "
-        f"{'with' if listed.resume else 'without'} resume state",
-        f"Experts:      {len(listed.experts)} of at most {settings.max_experts}",
-    ]
-    if listed.experts:
-        lines += ["", *card.table(*card.expert_table(listed), escape=printable).split("\n")]
-    print(*map(printable, lines), sep="\n")
-    return 0
 
 
 def _push(args: argparse.Namespace) -> int:

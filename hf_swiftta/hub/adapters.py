@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import warnings
 from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ _PREFIX = "base_model.model."
 
 class Adapter:
     def __init__(self, name: str, config: Path, weights: Path | None) -> None:
-        if importlib.util.find_spec("peft") is None:
+        if find_spec("peft") is None:
             raise ValueError(f"{name} is a PEFT adapter. Install peft to load it.")
         if weights is None:
             raise FileNotFoundError(f"{name} has {CONFIG}, but no {WEIGHTS[0]}.")

@@ -109,8 +109,8 @@ def _tried(module: nn.Module, names: Sequence[str], flow: Flow) -> tuple[str, in
     """Whether a copy of it acts as a norm; and if so its outlet's child module, channel axis and weight offset."""
     twin, seen = copy.deepcopy(module).to("cpu", torch.float32), dict[str, Tensor]()
     twin.eval()
-    for name, child in twin.named_children():
-        child.register_forward_pre_hook(lambda _, given, name=name: seen.update({name: given[0].clone()}))
+    for name, part in twin.named_children():
+        part.register_forward_pre_hook(lambda _, given, name=name: seen.update({name: given[0].clone()}))
     given = torch.randn(flow.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     ramp = torch.linspace(0.5, 2, twin.get_parameter(names[0]).numel(), device="cpu")
 

@@ -17,7 +17,7 @@ class SegFormer(Network):
 
     def __init__(self, caller: Caller, architecture: str, findings: Findings) -> None:
         super().__init__(caller, architecture, findings)
-        config, stages, keys = self.model.config, self.model.segformer.stages, {}
+        config, stages, keys = self.model.config, self.model.segformer.stages, dict[nn.Module, str]()
         for s, stage in enumerate(stages):
             keys |= {stage.patch_embeddings.layer_norm: f"stage{s}.embedding", stage.layer_norm: f"stage{s}.end"}
             for b, block in enumerate(stage.blocks):

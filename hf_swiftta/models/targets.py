@@ -14,7 +14,7 @@ from .norms import Norm
 
 # How far in, as a share of the norms. Earlier BatchNorms do better left alone, and a backward pass ends sooner.
 FIRST_STATISTICS, FIRST_DELTAS = 10, 4
-ROUTE = 10
+ROUTE = 10  # likewise. An equaliser makes this a pass of its own, so it is short
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Targets:
     @classmethod
     def chosen(cls, network: Network, target_modules: str | Sequence[str] | None, router_module: str | None) -> Targets:
         """By what tracing found, unless the user has named modules."""
-        ran = dict(sorted(((k, n) for k, n in network.norms.items() if n.depth is not None), key=lambda e: e[1].depth))
+        depths = {key: norm.depth for key, norm in network.norms.items() if norm.depth is not None}
+        ran = {key: network.norms[key] for key in sorted(depths, key=depths.__getitem__)}
         keys, route = _usual(network, ran)
         if target_modules is not None:
             named = {m for top in modules_named(network.model, "target_modules", target_modules) for m in top.modules()}
@@ -51,7 +52,7 @@ class Targets:
         route = route or next(iter(keys), None)
         if not {*keys, route} <= {*network.norms, None} or len({network.norms[key].running for key in keys}) > 1:
             return None
-        return cls({key: network.norms[key] for key in keys}, route)
+        return cls({key: norm for key, norm in network.norms.items() if key in keys}, route)
 
     def take_over(self, network: Network, checkpointing: bool) -> None:
         """Freeze the model, turn its dropout off and hook it."""

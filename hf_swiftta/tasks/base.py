@@ -30,6 +30,7 @@ def rows_of(batch: Batch, rows: int | Sequence[int] | Tensor) -> Batch:
 
 class Task(ABC):
     name: ClassVar[str]  # as `transformers.pipeline` has it
+    answers: ClassVar[str]  # what its outputs stand for, in words
     batch_size: ClassVar[int]  # for calibration and `predict`
     fewest_images: ClassVar[int]  # to calibrate on
     advised_images: ClassVar[int]

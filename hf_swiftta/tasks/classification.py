@@ -19,6 +19,7 @@ CLASSIFICATION = "image-classification"
 
 class Classifier(Task):
     name = CLASSIFICATION
+    answers = "one class an image"
     batch_size = 16
     fewest_images = 8
     advised_images = 100
@@ -38,6 +39,7 @@ class Classifier(Task):
 class Tagger(Classifier):
     """A binary or multi-label head. Each output has a score of its own, as in transformers' pipeline."""
 
+    answers = "a yes or a no each"
     one_class = False
 
     @property

@@ -21,6 +21,7 @@ class Segmenter(Task):
     """One with a single output is binary: its mask is 1 where the logit is above zero."""
 
     name = SEGMENTATION
+    answers = "one class a pixel"
     batch_size = 1
     fewest_images = 4
     advised_images = 16
