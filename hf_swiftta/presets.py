@@ -60,7 +60,7 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     complete, usual = given.keys() >= fields.keys() - set(OVERRIDES), vars(Settings(**preset))
     for names, reason in _idle(task, targets):
         if idle := [name for name in names if name in given and not (complete and given[name] == usual[name])]:
-            warnings.warn(f"Setting {', '.join(idle)} does nothing for this model: {reason}.", stacklevel=6)
+            warnings.warn(f"Setting {', '.join(idle)} does nothing for this model: {reason}.", stacklevel=4)
     settings = Settings(**(preset | given))
     if not (settings.alignment_weight or settings.entropy_weight):
         raise ValueError("alignment_weight and entropy_weight are both 0, so there is no loss. Raise one of them.")

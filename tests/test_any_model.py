@@ -204,7 +204,7 @@ def test_a_replaced_head_is_trusted_over_the_config(head, tmp_path):
 def test_binary_and_multi_label_heads_score_each_output_alone(kind, labels, tmp_path):
     model = base(kind, labels=labels)
     model.config.problem_type = "multi_label_classification" if labels > 1 else None
-    wrapper = adapted(model)
+    wrapper = adapted(model, router="single")
     wrapper.mode, image = "frozen", pictures(tinted(1, 9))
     out = wrapper(wrapper.image_processor(image, return_tensors="pt").pixel_values)
     assert torch.equal(out.logits, out.frame_logits) and out.logits.shape == (1, labels) and out.expert_ids.all()
@@ -280,8 +280,8 @@ def test_a_model_that_takes_no_gradient_adapts_by_the_forward_parts(build, monke
     with monkeypatch.context() as patch:
         patch.delattr(torch.autograd, "grad")
         for seed in range(8):
-            out = wrapper(tinted(16, seed))
-    source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(100), tinted(16, 7)))
+            out = wrapper(-tinted(16, seed))  # a bright tint would pass for a drawing's ground
+    source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(100), -tinted(16, 7)))
     assert torch.dist(out.frame_logits.mean(0), source) < 0.6 * torch.dist(shifted, source)
     assert_round_trip(wrapper, tmp_path, base_model=wrapper.model)
 

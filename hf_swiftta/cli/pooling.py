@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..experts.bank import ExpertSummary
 from ..hub import manifest
+from ..hub.binding import binding_of
 from ..hub.disk import write_atomically
 from ..routing.router import SOURCE
 from ..wrapper import SwiTTAWrapper
@@ -72,7 +73,7 @@ def collect(share: Share, fleet: Fleet, ending: str) -> tuple[Tally, list[Feed]]
 def _save(model: SwiTTAWrapper, bank: Path, note: Path) -> None:
     """A resumed run goes on from the bank in the `note`, and so need not keep it."""
     if note.exists():
-        model._binding.lineage.read[str(note)] = note.read_text()
+        binding_of(model).lineage.read[str(note)] = note.read_text()
     model.save_pretrained(bank)
     write_atomically(note, manifest.read(bank / manifest.NAME).identity.encode())
 

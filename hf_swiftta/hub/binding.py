@@ -23,6 +23,11 @@ from .lineage import Lineage
 from .manifest import Origin, damaged
 
 
+def binding_of(wrapper: Any) -> Binding:
+    """As `server_of`."""
+    return wrapper._binding
+
+
 class Binding:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.fingerprint, self.lineage = model, Fingerprint.of(model), Lineage()
