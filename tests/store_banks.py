@@ -1,9 +1,10 @@
-"""Store one small bank an architecture, with what it answers next: `python tests/store_banks.py`.
+"""Store one small bank an architecture, with what it answers next: `python tests/store_banks.py [KIND...]`.
 
 Run it once for a new format version. The banks of a released version are never made again.
 """
 
 import contextlib
+import sys
 
 import safetensors.torch
 import torch
@@ -39,5 +40,5 @@ def store(kind):
 
 
 if __name__ == "__main__":
-    for kind in ("vit", "segformer", "resnet"):
+    for kind in sys.argv[1:] or ("vit", "segformer", "resnet", "swin"):
         store(kind)

@@ -151,9 +151,7 @@ def test_a_traced_wrapper_can_be_pickled_and_cast():
 
 
 def test_checkpointing_finds_any_models_blocks():
-    config = transformers.SwinConfig(image_size=32, embed_dim=8, depths=[2, 2], num_heads=[1, 1], window_size=4)
-    model, kept = transformers.SwinForImageClassification(config), []
-    wrappers = [adapted(copy.deepcopy(model), checkpointing=on) for on in (False, True)]
+    wrappers, kept = [adapted(base("swin"), checkpointing=on) for on in (False, True)], []
     for wrapper in wrappers:
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):

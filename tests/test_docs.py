@@ -20,6 +20,7 @@ from tiny import ROOT, calibrated, clean, free_port, noisy, picture_folder, pict
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.cli.main import main
+from hf_swiftta.config import OVERRIDES
 from hf_swiftta.hub import folder, remote
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,7 +57,7 @@ def desk(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", *(f"docs/{n}.md" for n in ("quick-start", "deployment", "evaluate", "api", "inputs", "command"))],
+    ["README.md", *(f"docs/{n}.md" for n in ("quick-start", "models", "deployment", "evaluate", "api", "inputs", "command"))],
 )
 def test_a_pages_snippets_run(desk, name):
     names = {}
@@ -121,8 +122,9 @@ def test_the_reference_has_every_field_with_its_default(column, kind):
     rows = re.findall(r"^\| `(\w+)`[ *]*\| (\S+) \| (\S+) \| (\S+) \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
     listed = {row[0]: row[1 + column] for row in rows}
     config = SwiTTAWrapper(calibrated(kind).model).swiftta_config
-    for field in dataclasses.fields(SwiTTAConfig):
-        assert listed[field.name] in ("-", str(getattr(config, field.name))), field.name
+    for name in {field.name for field in dataclasses.fields(SwiTTAConfig)} - set(OVERRIDES):
+        assert listed[name] in ("-", str(getattr(config, name))), name
+    assert all(f"| `{name}` |" in (ROOT / "docs/models.md").read_text("utf-8") for name in OVERRIDES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

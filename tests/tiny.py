@@ -42,6 +42,10 @@ def base(kind="vit", seed=0, labels=10, side=SIDE):
             initializer_range=0.2,
         )
         model = transformers.SegformerForSemanticSegmentation(config)
+    elif kind == "swin":  # which is known by tracing alone
+        shape = {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4, "mlp_ratio": 1.0}
+        config = transformers.SwinConfig(image_size=side, num_labels=labels, initializer_range=0.2, **shape)
+        model = transformers.SwinForImageClassification(config)
     else:
         config_class, model_class = {
             "vit": (transformers.ViTConfig, transformers.ViTForImageClassification),
