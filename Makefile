@@ -1,26 +1,49 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+FLOORS_VENV ?= .venv-floors
 BIN := $(VENV)/bin
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint
+.PHONY: demo test lint floors
 
 # make demo IMAGES=my/photos
-demo: $(VENV)/.installed
-	$(BIN)/swiftta demo $(if $(IMAGES),--images "$(IMAGES)")
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/swiftta demo $(if $(IMAGES),--images "$(IMAGES)")
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest $(PARALLEL)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The oldest versions that pyproject.toml admits, with no torchvision, timm or peft.
+# QUICK leaves out the slowest tests, which reach no library that the others do not. `make floors QUICK=` runs them too.
+QUICK := --ignore tests/test_resume.py --ignore tests/test_long_runs.py -k "not killed and not studies_run"
+floors: $(FLOORS_VENV)/.installed
+	HF_HUB_OFFLINE=1 $(FLOORS_VENV)/bin/pytest $(PARALLEL) -m "not download" $(QUICK)
+
+# $(call install,extra,more arguments for pip) fills the venv that the target lies in.
 # The corruptions depend on OpenCV's desktop build, which needs libGL. A server without it gets the headless one.
+define install
+$(@D)/bin/pip install --quiet $(2) --editable ".[$(1)]"
+$(@D)/bin/python -c "import cv2" 2>/dev/null || { \
+	$(@D)/bin/pip uninstall --quiet --yes opencv-python && \
+	$(@D)/bin/pip install --quiet --force-reinstall --no-deps $(2) opencv-python-headless; }
+touch $@
+endef
+
 $(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -c "import cv2" 2>/dev/null || { \
-		$(BIN)/pip uninstall --quiet --yes opencv-python && \
-		$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless; }
-	touch $@
+	$(PYTHON) -m venv $(@D)
+	$(call install,dev,--constraint constraints.txt)
+
+$(DEMO_VENV)/.installed: pyproject.toml constraints-demo.txt
+	$(PYTHON) -m venv $(@D)
+	$(call install,recipes,--constraint constraints-demo.txt)
+
+$(FLOORS_VENV)/.installed: pyproject.toml .ci/floors.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python .ci/floors.py > $(@D)/floors.txt
+	$(call install,test,--constraint $(@D)/floors.txt)

@@ -20,7 +20,8 @@ Arguments = tuple[Any, ...]
 
 
 class _Active(threading.local):
-    taps: Taps | None = None
+    def __init__(self) -> None:
+        self.taps: Taps | None = None  # torch.compile 2.10 would take a class attribute for a constant
 
 
 _ACTIVE = _Active()  # torch.compile can trace a thread-local, but not a ContextVar

@@ -15,6 +15,7 @@ from tiny import (
     ROOT,
     clean,
     environment,
+    needs_segformer_processor,
     noisy,
     pattern,
     picture_folder,
@@ -135,6 +136,7 @@ def test_two_processes_give_the_results_of_one_and_push_one_bank(roads, referenc
     assert len(hub.messages) == 1 and len(hub.files("me/roads")) == 3 and b"mIoU" in hub.files("me/roads")["README.md"]
 
 
+@needs_segformer_processor
 @pytest.mark.parametrize("source", ["folder", "Hub"])
 def test_a_model_with_only_pickled_weights_runs_and_its_bank_reloads(roads, tmp_path, source):
     hub, files = Hub(), saved_legacy(tmp_path / "model").iterdir()

@@ -12,7 +12,7 @@ import time
 import pytest
 import safetensors.torch
 import torch
-from tiny import ROOT, base, calibrated, mixed, noisy, saved_base, snapshot
+from tiny import OWN_PROCESSORS, ROOT, base, calibrated, mixed, noisy, saved_base, snapshot
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.hub import card, folder, manifest
@@ -236,7 +236,7 @@ def stored(version, kind, **arguments):
     return model, safetensors.torch.load_file(place / "expected.safetensors")
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+@pytest.mark.parametrize("kind", OWN_PROCESSORS)
 def test_a_stored_bank_of_the_present_format_goes_on_as_it_did(kind):
     model, expected = stored(FORMAT_VERSION, kind)
     assert model.experts[0].name == "first"
@@ -246,7 +246,7 @@ def test_a_stored_bank_of_the_present_format_goes_on_as_it_did(kind):
         torch.testing.assert_close(out.logits, expected[f"logits.{step}"], atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+@pytest.mark.parametrize("kind", OWN_PROCESSORS)
 def test_a_bank_of_format_1_opens_whole_answers_as_it_did_and_goes_on_learning(kind, tmp_path):
     place = ROOT / "tests" / "stored" / "v1" / kind
     listed = json.loads((place / "bank" / manifest.NAME).read_text())

@@ -110,6 +110,7 @@ def test_what_does_not_suit_a_cnn_is_refused():
         calibrated("plain")(clean(1, size=(2, 2)))
 
 
+@pytest.mark.download
 def test_a_timm_model(tmp_path):
     pytest.importorskip("timm", reason="timm is not installed")
     model = SwiTTAWrapper.from_pretrained("timm/resnet18.a1_in1k", router="single")

@@ -6,12 +6,26 @@ import os
 import pytest
 import torch
 import transformers
-from tiny import base, clean, noisy, pictures, processor, saved_base, saved_legacy
+from packaging.version import Version
+from tiny import (
+    HAS_SEGFORMER_PROCESSOR,
+    ROOT,
+    base,
+    clean,
+    needs_segformer_processor,
+    noisy,
+    pictures,
+    processor,
+    python,
+    saved_base,
+    saved_legacy,
+)
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.hub.fingerprint import Fingerprint
 
 
+@needs_segformer_processor
 def test_pickled_weights_and_a_legacy_processor(tmp_path):
     model = SwiTTAWrapper.from_pretrained(saved_legacy(tmp_path / "base"))
     assert torch.equal(model.model(clean(1)).logits, SwiTTAWrapper(base("segformer")).model(clean(1)).logits)
@@ -95,7 +109,7 @@ def test_a_missing_torchvision_is_not_damage(vit, tmp_path, monkeypatch):
         raise ImportError("This processor requires the Torchvision library")
 
     vit.save_pretrained(tmp_path)
-    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", needs_it)
+    monkeypatch.setattr("transformers.models.auto.image_processing_auto.AutoImageProcessor.from_pretrained", needs_it)
     with pytest.raises(ValueError, match="needs torchvision") as caught:
         SwiTTAWrapper.from_pretrained(tmp_path, base_model=base())
     assert "damaged" not in str(caught.value)
@@ -113,3 +127,31 @@ def test_a_base_that_was_changed_after_loading(tmp_path):
     assert str(tmp_path) not in str(caught.value).partition("base_model=")[2]
     model.model.save_pretrained(tmp_path / "merged")
     assert SwiTTAWrapper.from_pretrained(tmp_path / "bank", base_model=tmp_path / "merged").is_calibrated
+
+
+@pytest.mark.skipif(HAS_SEGFORMER_PROCESSOR, reason="SegFormer's processor can be built here")
+def test_a_segformer_says_so_where_its_processor_needs_torchvision(tmp_path):
+    place = ROOT / "tests" / "stored" / "v2" / "segformer"
+    with pytest.raises(ValueError, match="^The image processor of the bank .* needs torchvision"):
+        SwiTTAWrapper.from_pretrained(place / "bank", base_model=place / "base")
+    with pytest.raises(ValueError, match="needs torchvision"):
+        SwiTTAWrapper.from_pretrained(saved_legacy(tmp_path))
+
+
+WITHOUT_OPTIONAL_PACKAGES = """
+import sys
+sys.modules.update(dict.fromkeys(["torchvision", "timm", "peft"]))
+from tiny import ROOT, noisy, pictures
+from hf_swiftta import SwiTTAWrapper
+
+for kind in ("vit", "segformer", "resnet"):
+    place = ROOT / "tests" / "stored" / "v2" / kind
+    model = SwiTTAWrapper.from_pretrained(place / "bank", base_model=place / "base")
+    assert len(model.predict(pictures(noisy(4)))) == 4
+    model.save_pretrained(f"{sys.argv[1]}/{kind}")
+"""
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.22"), reason="SegFormer needs torchvision")
+def test_every_family_runs_without_torchvision_timm_and_peft(tmp_path):
+    python("-c", WITHOUT_OPTIONAL_PACKAGES, tmp_path)

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import struct
 import warnings
 from fractions import Fraction
 
@@ -182,9 +183,12 @@ def test_a_video_is_shown_as_a_player_would(tmp_path, angle, mirrored):
     with av.open(str(tmp_path / "clip.mp4"), "w") as container:
         stream = container.add_stream("libx264", rate=10, width=32, height=48)
         stream.codec_context.sample_aspect_ratio = Fraction(2)
-        stream.set_display_rotation(angle, hflip=mirrored)
         container.mux([*stream.encode(av.VideoFrame.from_image(stored)), *stream.encode()])
-    expected = np.array(stored.resize((64, 48)).rotate(angle, expand=True), int)[:, :: -1 if mirrored else 1]
+    data, flip = bytearray((tmp_path / "clip.mp4").read_bytes()), -1 if mirrored else 1
+    cos, sin = (round(2**16 * part(np.radians(angle))) for part in (np.cos, np.sin))
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, flip * cos, -sin, 0, flip * sin, cos)  # the display matrix
+    (tmp_path / "clip.mp4").write_bytes(data)
+    expected = np.array(stored.resize((64, 48)).rotate(angle, expand=True), int)[:, ::flip]
     (frame,) = read_frames(tmp_path / "clip.mp4")
     assert frame.size == expected.shape[:2] and np.abs(np.array(frame.image) - expected).mean() < 3
 

@@ -13,6 +13,8 @@ from hf_swiftta.benchmark.photo_stream import Stream, pure_noise
 from hf_swiftta.media.images import list_images
 from hf_swiftta.media.processors import resized
 
+pytestmark = pytest.mark.download
+
 
 @pytest.fixture(scope="module")
 def vit_b():

@@ -10,6 +10,7 @@ import torch
 import transformers
 from tiny import (
     KINDS,
+    OWN_PROCESSORS,
     TRANSFORMERS,
     base,
     calibrated,
@@ -300,7 +301,7 @@ def test_prompts_cannot_be_exported():
         model.export_expert(model.experts[0].id)
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+@pytest.mark.parametrize("kind", OWN_PROCESSORS)
 def test_pipeline_adapts_and_logs_nothing(kind, caplog, monkeypatch):
     monkeypatch.setattr(transformers.logging.get_logger("transformers"), "propagate", True)
     model, images = calibrated(kind), pictures(tinted(24))

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,12 +22,19 @@ from hf_swiftta.palette import CITYSCAPES
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the sample data is not in ../shared")
+HAS_SEGFORMER_PROCESSOR = not getattr(transformers.SegformerImageProcessorPil, "is_dummy", False)
+needs_segformer_processor = pytest.mark.skipif(
+    not HAS_SEGFORMER_PROCESSOR, reason="before transformers 5.22, SegFormer's processor needs torchvision"
+)
 TRANSFORMERS = ("vit", "deit", "distilled", "segformer")
 CNNS = ("resnet", "plain")
 KINDS = (*TRANSFORMERS, *CNNS)
+OWN_PROCESSORS = ("vit", pytest.param("segformer", marks=needs_segformer_processor), "resnet")
 SIDE = 32
 
 
+# torch's releases draw a truncated normal differently, and a seed must give one model in all of them.
+@mock.patch("transformers.initialization.trunc_normal_", torch.nn.init.normal_)
 def base(kind="vit", seed=0, labels=10, side=SIDE):
     torch.manual_seed(seed)
     if kind in CNNS:
@@ -87,7 +95,8 @@ def logits_of(model, pixels):
 
 
 def processor(kind="vit", side=SIDE):
-    cls = transformers.SegformerImageProcessorPil if kind == "segformer" else transformers.ViTImageProcessorPil
+    own = kind == "segformer" and HAS_SEGFORMER_PROCESSOR  # ViT's takes the same steps
+    cls = transformers.SegformerImageProcessorPil if own else transformers.ViTImageProcessorPil
     return cls(size={"height": side, "width": side}, image_mean=[0.5] * 3, image_std=[0.5] * 3)
 
 

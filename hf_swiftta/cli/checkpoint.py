@@ -48,6 +48,7 @@ class Checkpoint:
 
     def hold(self) -> None:
         """Keep other runs out, until `close` or the end of the process."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def from_settings(settings: dict[str, Any] | None, where: str) -> Any:
 
 def load(name: str, owner: str, **arguments: Any) -> Any:
     """With Pillow's backend where there is one, which gives the same numbers with or without torchvision."""
+    # Before transformers 5.18, the name at the package's top level demands torchvision for any processor.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     def relevant(record: logging.LogRecord) -> bool:  # transformers advises torchvision even so
         return "requires torchvision" not in str(record.msg)
@@ -55,11 +58,10 @@ def load(name: str, owner: str, **arguments: Any) -> Any:
     log = logging.getLogger("transformers.utils.import_utils")
     log.addFilter(relevant)
     try:
-        return transformers.AutoImageProcessor.from_pretrained(
-            name, backend="pil", trust_remote_code=False, **arguments
-        )
+        return AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False, **arguments)
     except (ValueError, ImportError) as error:
-        if "torchvision" not in str(error).replace(name, "").lower():
+        cause = str(error).replace(name, "").lower()
+        if not ("torchvision" in cause or ("unrecognized image processor" in cause and _is_stub(name, arguments))):
             raise
         raise _NeedsTorchvision(
             f"The image processor of {owner} needs torchvision, which cannot be imported. Install the release of "
@@ -67,3 +69,11 @@ def load(name: str, owner: str, **arguments: Any) -> Any:
         ) from error
     finally:
         log.removeFilter(relevant)
+
+
+def _is_stub(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether transformers knows this processor, and passed it over for want of a library."""
+    settings = transformers.ImageProcessingMixin.get_image_processor_dict(name, **arguments)[0]
+    kind = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
+    family = re.split("ImageProcessor|FeatureExtractor", kind)[0]
+    return getattr(getattr(transformers, f"{family}ImageProcessorPil", None), "is_dummy", False)

@@ -17,7 +17,7 @@ from .footage import Frame
 from .picture import MAX_PIXELS
 from .reader import Skip
 from .sources import Source
-from .video import upright
+from .video import time_of, upright
 
 _LOG = logging.getLogger("hf_swiftta")
 BACKLOG = 16  # frames that may wait for the reader
@@ -180,7 +180,7 @@ class _Receiver(threading.Thread):
         except av.InvalidDataError as error:
             self._damage(f"Cannot read {self.name} from frame {self.number} on: {error.strerror}")
         except OSError:
-            if container.size or segmented:
+            if _has_a_size(container) or segmented:
                 raise
             # A server that gave no length can end a file only by hanging up.
             self._decode(stream, None, patience)
@@ -201,7 +201,8 @@ class _Receiver(threading.Thread):
             if frame.width * frame.height > MAX_PIXELS:
                 size = f"{frame.width} x {frame.height}"
                 raise ValueError(f"{self.name} is {size}, and at most {MAX_PIXELS:,} pixels are accepted.")
-            self._put((self.number, frame.time if self.finite else round(time.time() - self.since, 3), frame), patience)
+            moment = time_of(frame, stream) if self.finite else round(time.time() - self.since, 3)
+            self._put((self.number, moment, frame), patience)
             self.number += 1
 
     def _damage(self, message: str) -> None:
@@ -223,5 +224,9 @@ def _has_an_end(container: av.container.InputContainer) -> bool:
     if kinds[0] in _SEGMENTED:  # the size is the playlist's
         return bool(container.duration)
     if "mp4" in kinds:  # the duration of a fragmented one is that of its first fragments
-        return bool(container.size or container.streams.video[0].frames)
-    return bool(container.size or container.duration)
+        return bool(_has_a_size(container) or container.streams.video[0].frames)
+    return bool(_has_a_size(container) or container.duration)
+
+
+def _has_a_size(container: av.container.InputContainer) -> bool:
+    return (container.size or 0) > 0  # FFmpeg gives a negative error code for a size that it does not know

@@ -90,7 +90,7 @@ class Video(Reader):
                 ledger.sent(packet)
                 for frame in frames:
                     read = partial(_read, frame, stream.sample_aspect_ratio)
-                    yield Shot(ledger.received(frame), frame.time if self.timed else None, read)
+                    yield Shot(ledger.received(frame), time_of(frame, stream) if self.timed else None, read)
             ledger.close()
 
 
@@ -189,6 +189,11 @@ def _streams(container: InputContainer) -> list[av.VideoStream]:
 
 def _not_media(content: Content) -> NotMedia:
     return NotMedia(f"Cannot read {name_of(content)}: it is neither an image nor a video that a decoder knows")
+
+
+def time_of(frame: av.VideoFrame, stream: av.VideoStream) -> float | None:
+    """In seconds. A frame that is drained from the decoder may have no time base of its own."""
+    return None if frame.pts is None or not stream.time_base else float(frame.pts * stream.time_base)
 
 
 def _read(frame: av.VideoFrame, aspect: Fraction | None, _: int | None) -> Picture:
