@@ -13,6 +13,8 @@ from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta.media.images import list_images
 from hf_swiftta.media.processors import resized
 
+pytestmark = pytest.mark.download
+
 
 @pytest.fixture(scope="module")
 def vit_b():
