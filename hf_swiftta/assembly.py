@@ -6,7 +6,6 @@ from typing import Any
 
 from .config import SwiTTAConfig
 from .engine import Engine
-from .media.processors import output_size
 from .models.discovery import network_of
 from .models.targets import Targets
 from .presets import resolve
@@ -16,12 +15,14 @@ from .tasks import Task, task_for
 def task_of(model: Any, config: SwiTTAConfig, processor: Any) -> Task:
     """Trace the model."""
     size = (config.input_size[0], config.input_size[1]) if config.input_size else None
-    return task_for(network_of(model, size, output_size(processor), config.head_module), config.multi_label)
+    return task_for(network_of(model, size, processor, config.head_module), config.multi_label)
 
 
 def engine_for(task: Task, config: SwiTTAConfig, targets: Targets | None = None) -> Engine:
     """Once the config is known to suit it, the model is frozen and hooked."""
-    targets = targets or Targets.chosen(task.network, config.target_modules, config.router_module)
+    # These routers need no calibration if experts hold statistics, so a model with both kinds of norm gets those.
+    uncalibrated = (config.router or config.preset) in ("paper", "single") and not task.dense
+    targets = targets or Targets.chosen(task.network, config.target_modules, config.router_module, uncalibrated)
     engine = Engine(task, targets, resolve(config, task, targets))
     targets.take_over(task.network, engine.settings.checkpointing)
     return engine

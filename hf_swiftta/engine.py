@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .config import Settings
 from .experts import depth, lessons
-from .experts.alignment import AcrossImages, WithinImages
+from .experts.alignment import AcrossImages, Alignment, Answers, WithinImages
 from .experts.bank import Bank
 from .experts.batch_norm import BatchNormLearner
 from .experts.gradient import GradientLearner
@@ -284,8 +284,11 @@ def _learner(task: Task, targets: Targets, settings: Settings) -> Learner:
     network = task.network
     if targets.statistics:
         return BatchNormLearner(targets.norms, network.outputs if task.one_class else None, settings)
-    outlets = [norm.outlet for norm in targets.norms.values()] or network.head.points
-    alignment = WithinImages(outlets) if task.dense else AcrossImages(network)
+    alignment: Alignment = Answers(network.outputs)
+    if task.dense and targets.norms:
+        alignment = WithinImages([norm.outlet for norm in targets.norms.values()])
+    elif network.head.points:
+        alignment = AcrossImages(network)
     return GradientLearner(network, targets, alignment, task.one_class, settings)
 
 

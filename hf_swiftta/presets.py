@@ -125,5 +125,7 @@ def _idle(task: Task, targets: Targets) -> Iterator[tuple[tuple[str, ...], str]]
         yield ("layer_norms", *_OF_GRADIENTS), "no gradient reaches a norm of it, as when it is quantised"
     if not task.one_class:
         yield _OF_CFA, "CFA needs one class an image"
-    if not (task.dense or task.network.head.has_slopes):
+    if task.dense:
+        yield ("multi_label", "head_module"), "it is a segmenter"
+    elif not task.network.head.has_slopes:
         yield ("recentre",), "how its logits depend on its features could not be measured"

@@ -52,6 +52,10 @@ class Server:
         """One that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
         return Server(self.engine, Keeper(self.keeper.state, self.keeper.mode), self.processor)
 
+    def snapshot(self) -> tuple[Engine, State]:
+        with self.keeper.committing:
+            return self.engine, self.keeper.state
+
     # Inputs
 
     @property
@@ -129,8 +133,8 @@ class Server:
 
     def _output(self, results: list[Batch], alone: list[Batch], routes: list[Route]) -> SwiTTAOutput:
         outputs = {name: torch.stack([row[name] for row in alone]) for name in alone[0]}
-        logits = torch.stack([row["logits"] for row in results]).to(self.engine.network.device)
-        return self.engine.task.output(outputs, logits, routes)
+        in_context = None if results is alone else torch.stack([row["logits"] for row in results])
+        return self.engine.task.output(outputs, in_context, routes)
 
     def predict(self, images: Any, stream: Streams, top_k: int, batch_size: int) -> list[Any]:
         task = self.engine.task
@@ -161,12 +165,12 @@ class Server:
         self, batches: Iterable[Batch], streams: list[str], keep: Callable[[int, Batch], Batch]
     ) -> tuple[list[Batch], list[Batch], list[Route]]:
         """Run batches and commit once. Returns what `keep` made of each image, after and before CFA, and the routes."""
-        engine, keeper, mode = self.engine, self.keeper, self.keeper.mode
+        keeper, mode = self.keeper, self.keeper.mode
         alone: list[Batch] = []
         routes: list[Route] = []
         outlines: list[Tensor] = []
         with keeper.writing if mode == "adapt" else nullcontext():
-            start = keeper.state
+            engine, start = self.snapshot()
             bank, settings = start.bank, engine.settings
             aggregate = cfa.aggregator(settings) if mode == "adapt" and settings.cfa_feedback else None
             in_context = aggregate.preview(start.contexts, streams) if aggregate else None
@@ -232,10 +236,15 @@ class Server:
         return self.keeper.state.bank.summaries(self.engine.task.classes)
 
     @torch.inference_mode(False)
-    def change(self, change: Callable[[State], State]) -> None:
-        """Between two learning calls."""
+    def change(self, change: Callable[[State], State], engine: Engine | None = None) -> None:
+        """Between two learning calls. A state that was learnt on other layers comes with its `engine`."""
+
+        def both(state: State) -> State:
+            state, self.engine = change(state), engine or self.engine
+            return state
+
         with self.keeper.writing:
-            self.keeper.commit(change)
+            self.keeper.commit(both)
 
     def change_bank(self, change: Callable[[Bank], Bank]) -> None:
         self.change(lambda state: replace(state, bank=change(state.bank)))

@@ -77,7 +77,7 @@ class Keeper:
     def __init__(self, state: State, mode: Mode) -> None:
         self.state, self.shared_mode = state, checked_mode(mode)
         self.writing = threading.RLock()  # held from reading the bank to committing its successor
-        self._committing = threading.Lock()
+        self.committing = threading.Lock()
         self.tallies = Tallies()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,7 +85,7 @@ class Keeper:
 
     def commit(self, change: Callable[[State], State]) -> None:
         """The only place where the state changes."""
-        with self._committing:
+        with self.committing:
             self.state = change(self.state)
 
     @property

@@ -33,8 +33,8 @@ def facts(server: Server) -> dict[str, Any]:
         "norms": dict(Counter(type(norm.module).__name__ for norm in network.norms.values() if norm.depth is not None)),
         "target_modules": [names[norm.module] for norm in norms],
         "router_module": names[network.norms[targets.route].module] if targets.route else None,
-        "head_modules": [] if engine.task.dense else [names[point.module] for point in network.head.points],
-        "features": None if engine.task.dense else network.head.width,
+        "head_modules": [names[point.module] for point in network.head.points],
+        "features": network.head.width,
         "stages": [name for name, on in stages.items() if on],
         "calibration_images": calibration.images if calibration else None,
     }

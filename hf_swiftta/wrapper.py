@@ -66,7 +66,7 @@ class SwiTTAWrapper(nn.Module):
             image_processor = processors.from_timm(image_processor.data_config)
         with torch.inference_mode(False):
             engine = engine_for(task_of(model, config, image_processor), config)
-            self._binding = Binding(model)
+            self._binding = Binding(model, config)
             self._server = Server(
                 engine, Keeper(self._binding.new_state(engine, image_processor), mode), image_processor
             )

@@ -161,7 +161,94 @@ def test_checkpointing_finds_any_models_blocks():
     assert kept[1] < 0.5 * kept[0]
 
 
+def test_a_model_that_runs_at_the_wrong_size_with_the_wrong_batch():
+    model = nets.Then(nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4)), lambda x: x.view(-1, 4 * 8 * 8)[:, :5])
+    assert facts(SwiTTAWrapper(model)._server)["traced_at"] == (32, 32)
+
+
+class Writing(nets.Tokens):
+    def forward(self, pixels):
+        return super().forward(pixels.mul_(2))
+
+
+class Squeezing(nets.Tokens):
+    def forward(self, pixels):
+        return self.head(self.features(pixels).squeeze())
+
+
+class Mirroring(nets.Tokens):
+    def forward(self, pixels):
+        return super().forward(torch.cat([pixels, pixels.flip(3)])).unflatten(0, (2, -1)).mean(0)
+
+
+def scripted_inside():
+    return nets.convolutional(nn.BatchNorm2d, activation=lambda: torch.jit.script(nn.SiLU()))
+
+
+@pytest.mark.parametrize("build", [Writing, Squeezing, Mirroring, scripted_inside])
+def test_habits_of_a_forward_method(build):
+    wrapper, pixels = adapted(build()), torch.cat([tinted(1, 9), clean(1, 9)])
+    wrapper.mode, given = "frozen", pixels.clone()
+    together, alone = wrapper(given), torch.cat([wrapper(image[None]).frame_logits for image in given])
+    assert together.expert_ids[0] and not together.expert_ids[1] and torch.equal(given, pixels)
+    torch.testing.assert_close(together.frame_logits, alone, atol=1e-4, rtol=0)
+    torch.testing.assert_close(alone[1], logits_of(wrapper.model, pixels)[1], atol=1e-4, rtol=0)
+
+
+def test_text_embeddings_that_were_made_under_inference_mode():
+    with torch.inference_mode():
+        texts = torch.randn(5, 3)
+    model = nets.Then(nets.Tokens(), lambda logits: logits @ texts)
+    with pytest.warns(UserWarning, match="takes no gradient.*Inference tensors"):
+        assert "deltas" not in found(model)["stages"]
+    model.texts, model.function = texts, lambda logits: logits @ model.texts
+    assert "deltas" in found(model)["stages"]
+
+
 # Heads
+
+
+@pytest.mark.parametrize("tail", [lambda x: x, lambda x: x[:, :3]])
+def test_a_second_head_that_runs_last_is_not_taken_for_the_first(tail):
+    class Both(nets.Tokens):
+        def forward(self, pixels):
+            features = self.features(pixels)
+            return tail(self.head(features)), self.sure(features)
+
+    model = Both()
+    model.sure = nn.Sequential(nn.Linear(32, 4), nn.ReLU(), nn.Linear(4, 1))
+    assert found(model)["head_modules"] == ["head"] and "re-centring" in found(model)["stages"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tail"),
+    [(1, torch.sigmoid), (1, torch.squeeze), (4, lambda x: x.softmax(1)), (4, lambda x: x[..., None, None])],
+)
+def test_an_answer_in_another_form_adapts_as_its_logits_do_and_keeps_its_form(outputs, tail):
+    plain, other = (adapted(nets.Then(base("plain", labels=outputs), end)) for end in (lambda x: x, tail))
+    plain.mode = other.mode = "frozen"
+    torch.testing.assert_close(
+        other(tinted(4, 9)).frame_logits, tail(plain(tinted(4, 9)).frame_logits), atol=1e-3, rtol=0
+    )
+    ours, theirs = (wrapper.predict(pictures(tinted(1, 9)))[0] for wrapper in (plain, other))
+    assert ours.score == pytest.approx(theirs.score, abs=1e-3)
+    with other.disabled():
+        assert torch.equal(other(clean(2)).logits, other.model(clean(2)))
+
+
+def test_a_segmenter_that_squeezes_and_squashes_its_one_output():
+    net = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 1, 1, bias=False))
+    plain, other = (adapted(nets.Then(net, end)) for end in (lambda x: x, lambda x: x.sigmoid().squeeze(1)))
+    ours, theirs = (wrapper.predict(pictures(tinted(1, 9)))[0].mask for wrapper in (plain, other))
+    assert 0 < ours.mean() < 1 and (ours == theirs).mean() > 0.99
+
+
+def test_a_folder_whose_config_does_not_know_of_its_new_head(tmp_path):
+    model = base().eval()
+    model.classifier = nn.Linear(32, 3)
+    model.save_pretrained(tmp_path)
+    loaded = SwiTTAWrapper.from_pretrained(tmp_path, mode="disabled")
+    torch.testing.assert_close(loaded(clean(2)).logits, logits_of(model, clean(2)))
 
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
@@ -284,6 +371,21 @@ def test_a_model_that_takes_no_gradient_adapts_by_the_forward_parts(build, monke
     assert_round_trip(wrapper, tmp_path, base_model=wrapper.model)
 
 
+def test_a_model_that_is_quantised_throughout_is_re_centred(tmp_path):
+    quantization = torch.ao.quantization
+    layers = nets.convolutional(lambda _: nn.Identity())
+    model = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+        quantization.prepare(model, inplace=True)(torch.cat([clean(32), tinted(32)]))
+        wrapper = adapted(quantization.convert(model))
+    assert facts(wrapper._server)["stages"] == ["exposure", "re-centring", "CFA"]
+    source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(64, 5), tinted(64, 5)))
+    assert torch.dist(wrapper(tinted(64, 5)).frame_logits.mean(0), source) < 0.6 * torch.dist(shifted, source)
+    assert_round_trip(wrapper, tmp_path, base_model=wrapper.model)
+
+
 def test_a_bank_knows_a_quantised_head_from_another(tmp_path):
     adapted(quantised(base("resnet"))).save_pretrained(tmp_path)
     other = base("resnet")
@@ -301,6 +403,11 @@ def compiled_in_place(model):
     return model
 
 
+def compiled_forward(model):
+    model.forward = torch.compile(model.forward, backend="eager")
+    return model
+
+
 def compiled_inside(model):
     model.vit.layers[2].mlp = torch.compile(model.vit.layers[2].mlp, backend="eager")
     return model
@@ -313,6 +420,7 @@ def compiled_inside(model):
         nn.DataParallel,
         lambda model: torch.compile(nn.DataParallel(model), backend="eager"),
         compiled_in_place,
+        compiled_forward,
         compiled_inside,
     ],
 )
@@ -368,6 +476,28 @@ def test_an_adapters_folder_brings_its_own_head(published, tmp_path):
     wrapper(tinted(48))
     assert_round_trip(wrapper, tmp_path / "bank")
     assert_round_trip(wrapper, tmp_path / "bank", base_model=model)
+
+
+def test_an_adapter_of_another_method_on_the_head_and_its_problem_type(tmp_path):
+    peft = pytest.importorskip("peft", reason="peft is not installed")
+    start = transformers.ViTForImageClassification.from_pretrained(saved_base(tmp_path / "base"))
+    model = peft.get_peft_model(start, peft.LoHaConfig(target_modules=["classifier"], init_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    start.config.problem_type = "multi_label_classification"
+    start.config.save_pretrained(tmp_path / "adapter")
+    wrapper = SwiTTAWrapper.from_pretrained(tmp_path / "adapter", mode="disabled")
+    torch.testing.assert_close(wrapper(clean(4)).logits, logits_of(model, clean(4)))
+    assert wrapper.swiftta_config.cfa == "off"
+
+
+def test_a_bank_goes_with_the_active_adapter_alone(tmp_path):
+    model = tuned(base(), target_modules=["q_proj"])
+    adapted(model).save_pretrained(tmp_path)
+    model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
+    assert SwiTTAWrapper.from_pretrained(tmp_path, base_model=model).experts
+    model.set_adapter("other")
+    with pytest.raises(ValueError, match="another base model"):
+        SwiTTAWrapper.from_pretrained(tmp_path, base_model=model)
 
 
 def test_an_adapter_that_does_not_fit_its_base_is_refused(tmp_path):
@@ -433,6 +563,17 @@ def test_a_bank_keeps_its_layers_when_the_rule_changes(tmp_path, monkeypatch):
     monkeypatch.setattr("hf_swiftta.models.targets.ROUTE", 2)
     assert found(wrapper.model)["target_modules"] != facts(wrapper._server)["target_modules"]
     assert_round_trip(wrapper, tmp_path, base_model=wrapper.model)
+    wrapper.save_pretrained(tmp_path / "now")
+    for take in ("reload", "merge", "load_state_dict"):
+        other = wrapped(wrapper.model, guard=False)
+        getattr(other, take)(wrapper.state_dict() if take == "load_state_dict" else tmp_path / "now")
+        with other.frozen(), wrapper.frozen():
+            assert torch.equal(other(tinted(4, 11)).frame_logits, wrapper(tinted(4, 11)).frame_logits)
+
+
+def test_a_model_with_both_kinds_of_norm_needs_no_calibration_under_the_papers_router():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nets.Tokens())
+    assert "deltas" in found(model)["stages"] and wrapped(model, router="paper").is_calibrated
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,10 @@ def desk(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", *(f"docs/{n}.md" for n in ("quick-start", "models", "deployment", "evaluate", "api", "inputs", "command"))],
+    [
+        "README.md",
+        *(f"docs/{n}.md" for n in ("quick-start", "models", "deployment", "evaluate", "api", "inputs", "command")),
+    ],
 )
 def test_a_pages_snippets_run(desk, name):
     names = {}

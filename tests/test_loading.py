@@ -93,7 +93,7 @@ def test_the_fingerprint_makes_no_float64_on_the_weights_device():
             assert getattr(result, "dtype", None) != torch.float64 if isinstance(result, torch.Tensor) else True
             return result.as_subclass(torch.Tensor) if function is torch.Tensor.cpu else result
 
-    weights = {name: weight.as_subclass(OnMps) for name, weight in base().state_dict().items()}
+    weights = [weight.as_subclass(OnMps) for weight in base().state_dict().values()]
     assert Fingerprint.of_weights(weights).matches(Fingerprint.of(base()))
 
 

@@ -17,6 +17,7 @@ import transformers
 from PIL import Image
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.models.form import tensor_in
 from hf_swiftta.palette import CITYSCAPES
 
 ROOT = Path(__file__).parent.parent
@@ -94,8 +95,7 @@ def cnn(kind, labels):
 
 
 def logits_of(model, pixels):
-    output = model(pixels)
-    return getattr(output, "logits", output).detach()
+    return tensor_in(model(pixels)).detach()
 
 
 def processor(kind="vit", side=SIDE):

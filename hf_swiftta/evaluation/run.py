@@ -108,17 +108,18 @@ class Trial:
 
         for pixels in subject.batches(images()):
             out = model(pixels)
+            after, before = subject.task.logits_of(out)
             plain = subject.unadapted(pixels) if self.unadapted is None else None
             for row, (index, image) in enumerate(waiting.popleft() for _ in range(len(pixels))):
                 truth = self._truth(self.samples[index], image)
                 routes[index] = int(out.expert_ids[row])
-                adapted[index] = before_cfa[index] = self._marks(truth, out.logits[row], image)
-                if not out.frame_logits[row].equal(out.logits[row]):
-                    before_cfa[index] = self._marks(truth, out.frame_logits[row], image)
+                adapted[index] = before_cfa[index] = self._marks(truth, after[row], image)
+                if not before[row].equal(after[row]):
+                    before_cfa[index] = self._marks(truth, before[row], image)
                 if plain is not None:
                     unadapted[index] = self._marks(truth, plain[row], image)
                     right = (float(share_right(unadapted[index])), float(share_right(adapted[index])))
-                    self._offer(index, image, truth, (plain[row], out.logits[row]), right)
+                    self._offer(index, image, truth, (plain[row], after[row]), right)
             progress.update(len(pixels))
         if self.unadapted is None:
             self.unadapted = unadapted

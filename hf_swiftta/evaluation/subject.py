@@ -52,7 +52,7 @@ class Subject:
 
     def unadapted(self, pixels: Tensor) -> Tensor:
         with self.model.disabled():
-            return self.model(pixels).logits
+            return self.task.logits_of(self.model(pixels))[0]
 
     def answer(self, logits: Tensor, image: Picture | Image.Image) -> np.ndarray:
         """One image's class, (), or its mask, (height, width)."""

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..hooks import Taps
 from ..models.network import Network
-from ..models.points import Point
+from ..models.points import Point, Seen
+from ..statistics import raw_moments
 
 
 class AcrossImages:
@@ -20,10 +21,10 @@ class AcrossImages:
     def __init__(self, network: Network) -> None:
         self.network, self.widths = network, [point.channels for point in network.head.points]
 
-    def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
-        """Tap the features. After the pass, the result gives their moments, (images, 2, F)."""
+    def watch(self, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
+        """Tap the features. Given the logits, the result gives their moments, (images, 2, F)."""
         read = self.network.watch(taps, images)
-        return lambda: torch.stack([features := read(), features.square()], dim=1)
+        return lambda _: torch.stack([features := read(), features.square()], dim=1)
 
 
 class WithinImages:
@@ -34,8 +35,8 @@ class WithinImages:
     def __init__(self, points: Sequence[Point]) -> None:
         self.points, self.widths = points, [point.channels for point in points]
 
-    def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
-        seen: dict[Point, Tensor] = {}
+    def watch(self, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
+        seen = Seen()
         for point in self.points:
 
             def keep(hidden: Tensor, point: Point = point) -> None:
@@ -43,7 +44,19 @@ class WithinImages:
                 seen[point] = torch.stack([tokens.mean(1), tokens.square().mean(1)], dim=1)
 
             point.tap(taps, keep)
-        return lambda: torch.cat([seen[point] for point in self.points], dim=2)
+        return lambda _: torch.cat([seen[point] for point in self.points], dim=2)
 
 
-Alignment = AcrossImages | WithinImages
+class Answers:
+    """The logits' moments, for a model that shows nothing else. With nothing to learn, they only give the gap."""
+
+    watch_every = 1
+
+    def __init__(self, outputs: int) -> None:
+        self.widths = [outputs]
+
+    def watch(self, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
+        return lambda logits: raw_moments(logits, images)
+
+
+Alignment = AcrossImages | WithinImages | Answers

@@ -69,7 +69,7 @@ class GradientLearner(Learner):
         moments, profiles = self.alignment.watch(taps, images), self.equaliser.survey(taps) if self.equaliser else None
 
         def measure(logits: Tensor) -> Tensors:
-            measured, none = {"moments": moments()}, logits.new_zeros(images, 0, dtype=torch.float32)
+            measured, none = {"moments": moments(logits)}, logits.new_zeros(images, 0, dtype=torch.float32)
             measured["norm_variance"] = torch.cat([none, *(deviations[key] for key in self.norms)], dim=1).square()
             measured["token_mean"] = tokens[0].mean(1) if tokens else none
             measured["token_variance"] = tokens[0].var(1, correction=0) if tokens else none
@@ -186,7 +186,7 @@ class GradientLearner(Learner):
 
         def lesson(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
             tuned = self._tune(source, experts, pupils, measure()) if measure else experts
-            return self._learn(source, tuned, pupils, deltas if learning else {}, moments(), logits, beliefs)
+            return self._learn(source, tuned, pupils, deltas if learning else {}, moments(logits), logits, beliefs)
 
         return lesson
 

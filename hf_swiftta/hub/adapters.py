@@ -28,6 +28,7 @@ class Adapter:
             raise ValueError(f"The {CONFIG} of {name} is not a JSON object: {error}") from error
         self.name, self.folder = name, weights.parent
         self.base, self.revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        self.saved = settings.get("modules_to_save") or ()
         self.architecture = (settings.get("auto_mapping") or {}).get("base_model_class")
         tensors = load_state_dict(weights, weights_only=True)
         self.shapes = {key.removeprefix(_PREFIX): tensor.shape for key, tensor in tensors.items()}
@@ -35,8 +36,13 @@ class Adapter:
     @property
     def outputs(self) -> int | None:
         """Of the head that it brings, if it does."""
-        heads = (shape[0] for key, shape in self.shapes.items() if "classifier" in key and "lora_" not in key and shape)
-        return min(heads, default=None)
+        saved = {
+            key: shape[0]
+            for key, shape in self.shapes.items()
+            if len(shape) > 1 and key.endswith(".weight") and any(f".{name}." in f".{key}" for name in self.saved)
+        }
+        heads = [count for key, count in saved.items() if "classifier" in key] or list(saved.values())
+        return heads[0] if len(set(heads)) == 1 else None
 
     def lacks(self, keys: Collection[str]) -> list[str]:
         return sorted(key for key in keys if key not in self.shapes)
@@ -49,4 +55,7 @@ class Adapter:
             try:
                 return peft.PeftModel.from_pretrained(model, str(self.folder), torch_device="cpu")
             except (UserWarning, RuntimeError, KeyError, TypeError) as error:
-                raise ValueError(f"The adapter at {self.name} does not fit its base model: {error!s:.300}") from error
+                raise ValueError(
+                    f"The adapter at {self.name} does not fit its base model: {error!s:.300} If that was changed "
+                    "before tuning, as by a head of your own, build it, apply the adapter with peft, and wrap that."
+                ) from error

@@ -29,7 +29,8 @@ def binding_of(wrapper: Any) -> Binding:
 
 
 class Binding:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, config: SwiTTAConfig) -> None:
+        self.config = config  # as it was given
         self.model, self.fingerprint, self.lineage = model, Fingerprint.of(model), Lineage()
         self.origin, self.origin_is_a_claim = origins.claimed_by(model), True
 
@@ -37,31 +38,37 @@ class Binding:
         self.origin, self.origin_is_a_claim = origin, False
 
     def new_state(self, engine: Engine, processor: Any) -> State:
-        ours = not any(getattr(engine.settings, name) for name in OVERRIDES)
+        ours = not any(getattr(engine.settings, name) for name in OVERRIDES if name != "input_size")
         calibration = shipped.calibration_for(engine, self.fingerprint, settings_of(processor)) if ours else None
         return State(calibration or engine.own_calibration(), Bank.empty(engine.point_width), {})
 
     # Coming in
 
     def restored(self, server: Server, package: Package, config: SwiTTAConfig, mode: Mode) -> Server:
-        """A server of the bank, on the layers that the bank lists, unless `config` names others."""
-        listed, task, targets = self._checked(package).manifest, server.engine.task, None
-        saved = listed.settings
-        if (config.target_modules, config.router_module) == (saved.target_modules, saved.router_module):
-            targets = Targets.recorded(task.network, [str(key) for key, _ in listed.layout], listed.route)
-            if targets is None:
-                raise damaged(package.where, "its layout does not list the layers of this model")
-        engine = engine_for(task, config, targets)
+        """A server of the bank under `config`."""
+        self.config = config
+        engine = self._engine_for(server, self._checked(package), anew=True)
         server = Server(engine, Keeper(self.new_state(engine, server.processor), mode), server.processor)
-        state = self.adopted(server, package)
+        state = self._adopted(engine, server, package)
         server.change(lambda _: state)
         self.lineage.descend(package, alone=True)
         return server
 
-    def adopted(self, server: Server, package: Package) -> State:
-        """The state in a bank, under the server's settings."""
-        state = decode(package, server.engine)
-        return state.carried_over(package.manifest.settings, server.engine.settings, server.keeper.state)
+    def _engine_for(self, server: Server, package: Package, anew: bool = False) -> Engine:
+        """An engine on the layers that the bank lists, unless the config names others."""
+        listed, config, engine = package.manifest, self.config, server.engine
+        saved, named = listed.settings, (config.target_modules, config.router_module)
+        if named != (saved.target_modules, saved.router_module):
+            return engine_for(engine.task, config) if anew else engine
+        targets = Targets.recorded(engine.network, [str(key) for key, _ in listed.layout], listed.route)
+        if targets is None:
+            raise damaged(package.where, "its layout does not list the layers of this model")
+        return engine_for(engine.task, config, targets) if anew or targets != engine.targets else engine
+
+    def _adopted(self, engine: Engine, server: Server, package: Package) -> State:
+        """The state in a bank, under the engine's settings."""
+        new = server.keeper.state if engine is server.engine else self.new_state(engine, server.processor)
+        return decode(package, engine).carried_over(package.manifest.settings, engine.settings, new)
 
     def _checked(self, package: Package) -> Package:
         if not package.fingerprint().matches(self.fingerprint):
@@ -69,19 +76,23 @@ class Binding:
         return package
 
     def reload(self, server: Server, package: Package) -> None:
-        state = self.adopted(server, self._checked(package))
+        engine = self._engine_for(server, self._checked(package))
+        state = self._adopted(engine, server, package)
         with server.keeper.writing:
-            server.change(lambda live: replace(state, contexts=live.contexts))
+            server.change(lambda live: replace(state, contexts=live.contexts), engine)
             self.lineage.descend(package, alone=True)
 
     def merge(self, server: Server, package: Package) -> dict[int, int]:
-        other = decode(self._checked(package), server.engine)
+        self._checked(package)
         with server.keeper.writing:
+            own = server.keeper.state
+            engine = server.engine if own.calibration else self._engine_for(server, package)
+            other, own = decode(package, engine), own if engine is server.engine else self.new_state(engine, None)
             try:
-                state, ids = server.keeper.state.pooled(other, package.manifest.settings, server.engine)
+                state, ids = own.pooled(other, package.manifest.settings, engine)
             except ValueError as error:
                 raise ValueError(f"Cannot merge the bank at {package.where}. {error}") from None
-            server.change(lambda live: replace(state, contexts=live.contexts))
+            server.change(lambda live: replace(state, contexts=live.contexts), engine)
             self.lineage.descend(package, alone=False)
         return ids
 
@@ -89,7 +100,8 @@ class Binding:
         """A wrapper's share of a `state_dict`."""
         with server.keeper.writing:
             new = checkpoint.Incoming.read(entries, prefix, self.model, self.fingerprint, bool(server.experts))
-            state = self.adopted(server, new.package) if new.package else None
+            engine = self._engine_for(server, new.package) if new.package else server.engine
+            state = self._adopted(engine, server, new.package) if new.package else None
             if not new.fingerprint.matches(self.fingerprint):
                 self.model.load_state_dict(new.weights, strict=False, assign=assign)
                 self.fingerprint, self.origin, self.origin_is_a_claim = new.fingerprint, new.origin, True
@@ -98,7 +110,7 @@ class Binding:
                     now = task_of(self.model, server.engine.settings.public(), server.processor).network.head
                     network.head = replace(network.head, measured=now.measured)
             if not new.keeps_state:
-                server.change(lambda _: state or self.new_state(server.engine, server.processor))
+                server.change(lambda _: state or self.new_state(engine, server.processor), engine)
                 self.lineage.descend(new.package, alone=True)
 
     # Going out

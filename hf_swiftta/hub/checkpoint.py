@@ -55,7 +55,7 @@ class Incoming:
                     f"This state_dict is of another model: its model.{name} is not a tensor of shape "
                     f"{tuple(own[name].shape)}. {_INSTEAD}"
                 )
-        fingerprint = Fingerprint.of_weights(own | weights)
+        fingerprint = Fingerprint.of(model, weights)
         if prefix + KEY in entries:
             package = _unpacked(entries[prefix + KEY])
             if package and not package.fingerprint().matches(fingerprint):

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..models.calling import unwrapped
+
 _RELATIVE, _ABSOLUTE = 0.01, 1e-6  # bf16 rounds by up to 0.4%
 
 
@@ -23,14 +25,19 @@ class Fingerprint:
     magnitudes: Tensor  # each tensor's mean absolute value
 
     @classmethod
-    def of(cls, model: nn.Module) -> Fingerprint:
-        return cls.of_weights(model.state_dict())
+    def of(cls, model: nn.Module, weights: Mapping[str, Any] | None = None) -> Fingerprint:
+        """With `weights`, under its own names, in place of those that it has."""
+        named, core = model.state_dict() | dict(weights or {}), unwrapped(model, adapters=False)
+        idle = []
+        if hasattr(type(core), "get_base_model"):  # PEFT keeps inactive adapters, and the head that an adapter replaces
+            peft: Any = core
+            inactive = peft.peft_config.keys() - set(getattr(peft, "active_adapters", peft.peft_config))
+            idle = [f".{name}." for name in ("original_module", *inactive)]
+        return cls.of_weights(weight for name, weight in named.items() if not any(part in f"{name}." for part in idle))
 
     @classmethod
-    def of_weights(cls, weights: Mapping[str, Any]) -> Fingerprint:
-        # PEFT keeps the head that an adapter replaces. It never runs, and may be random.
-        running = (weight for name, weight in weights.items() if ".original_module." not in name)
-        signs, magnitudes = zip(*sorted(_marks(running)), strict=True)
+    def of_weights(cls, weights: Iterable[Any]) -> Fingerprint:
+        signs, magnitudes = zip(*sorted(_marks(weights)), strict=True)
         return cls(hashlib.sha256(" ".join(signs).encode()).hexdigest(), torch.tensor(magnitudes, dtype=torch.float32))
 
     def matches(self, other: Fingerprint) -> bool:

@@ -214,7 +214,7 @@ def decode(package: Package, engine: Engine) -> State:
     if other or (keys, targets.route) != (list(engine.targets.norms), engine.targets.route):
         raise ValueError(
             f"The bank at {package.where} was made with another {' and '.join(other) or 'choice of layers'} than this "
-            "wrapper has. Load it with from_pretrained, and leave that unset."
+            "wrapper has. Load it with from_pretrained, under its own config."
         )
     if unsuited(vars(settings), engine.task, targets):
         raise damaged(package.where, "its config turns on a part that this model has no place for")

@@ -62,11 +62,10 @@ class Place:
         if (adapter := self._adapter()) is None:
             return self._network(options, architecture, None)
         base = self._base_of(adapter)
-        labels = (self._config() if self._first_of(card.MODEL_CONFIG) else base._config()).get("id2label") or {}
-        if "id2label" not in options and adapter.outputs:  # It brings a head, for which the base's names may not do.
-            count = adapter.outputs
-            named = {int(index): name for index, name in labels.items()} if len(labels) == count else None
-            options = {**options, "id2label": named or {index: f"LABEL_{index}" for index in range(count)}}
+        config = self._config() if self._first_of(card.MODEL_CONFIG) else base._config()
+        if "id2label" not in options and (count := adapter.outputs or len(config.get("id2label") or ())):
+            options = {**options, "id2label": _names(config, count)}
+        options = {**options, "problem_type": config.get("problem_type")}
         own = adapter.architecture if adapter.architecture in architectures() else None
         return adapter.applied_to(base._network(options, architecture or own, adapter))
 
@@ -109,14 +108,22 @@ class Place:
             options = {"attn_implementation": None, **options}  # that names a kernel on the Hub, which is code
         snapshot = self._pickled_snapshot(options)
         name, where = (str(snapshot), {}) if snapshot else (self.name, self._arguments())
-        options = {"dtype": "auto", "ignore_mismatched_sizes": adapter is not None, **options}
+        options = {"dtype": "auto", "ignore_mismatched_sizes": True, **options}
         with self._reading():
             model, report = getattr(transformers, architecture).from_pretrained(
                 name, **options, weights_only=True, output_loading_info=True, **where
             )
+        counts = {stored[0] for _, stored, built in report["mismatched_keys"] if stored[1:] == built[1:]}
+        if (
+            len(counts) == 1 and adapter is None and "id2label" not in options
+        ):  # a head that its config does not know of
+            return self._network({**options, "id2label": _names(config, counts.pop())}, architecture, None)
         absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
         if absent := adapter.lacks(absent) if adapter else sorted(absent):
-            raise ValueError(f"{self.name} is no trained {architecture}: it lacks {absent[:3]}.")
+            raise ValueError(
+                f"{self.name} is no trained {architecture}: it lacks {absent[:3]} of the right shape. If it has layers "
+                "of your own, build it yourself, and pass it to SwiTTAWrapper()."
+            )
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
@@ -177,6 +184,12 @@ class Place:
 
     def _arguments(self) -> dict[str, Any]:
         return {"revision": self.commit, "subfolder": self.subfolder, **self.access.arguments()}
+
+
+def _names(config: Mapping[str, Any], count: int) -> dict[int, str]:
+    """The config's, if it has so many."""
+    named = {int(index): name for index, name in (config.get("id2label") or {}).items()}
+    return named if len(named) == count else {index: f"LABEL_{index}" for index in range(count)}
 
 
 def bank_at(bank: Name, revision: str | None, subfolder: str, access: Access) -> Package:

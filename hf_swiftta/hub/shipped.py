@@ -22,7 +22,11 @@ def calibration_for(engine: Engine, fingerprint: Fingerprint, processor: dict[st
         listed = manifest.read(path)
         expected = listed.image_processor or {}
         same_pixels = processor is None or _pixels(processor) == _pixels(expected)
-        if listed.base.fingerprint == fingerprint.signs and same_pixels:
+        if (
+            listed.base.fingerprint == fingerprint.signs
+            and same_pixels
+            and [key for key, _ in listed.layout] == list(engine.targets.norms)
+        ):
             package = folder.read(path.parent)
             if package.fingerprint().matches(fingerprint):
                 return decode(package, engine).calibration

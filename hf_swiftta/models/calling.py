@@ -1,28 +1,31 @@
-"""Calling a model of any make: getting past what it is wrapped in, and finding the logits in what it returns."""
+"""Calling a model of any make: getting past what it is wrapped in, and giving it pixels as it takes them."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_LOGITS = ("logits", "logits_per_image", "out")  # transformers', CLIP's and torchvision's names
 
 
 def unwrapped(model: nn.Module, adapters: bool = True) -> nn.Module:
     """What `torch.compile`, a parallel wrapper and, with `adapters`, PEFT hold. PEFT's layers are inside it."""
     if isinstance(model, _PARALLEL):
         return unwrapped(model.module, adapters)
-    if (inner := model._modules.get("_orig_mod")) is not None:
+    if (inner := compiled_in(model)) is not None:
         return unwrapped(inner, adapters)
     if adapters and hasattr(type(model), "get_base_model"):
         return unwrapped(model.get_base_model(), adapters)  # type: ignore[operator]
     return model
+
+
+def compiled_in(module: nn.Module) -> nn.Module | None:
+    """The module that this one is the compiled form of."""
+    return dict(module.named_children()).get("_orig_mod")
 
 
 def first_weight(model: nn.Module) -> Tensor:
@@ -49,6 +52,7 @@ def native_size(model: nn.Module) -> tuple[int, int] | None:
 class Caller:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.native_size = model, native_size(model)
+        self.writes_to_pixels = False  # tracing tells
         own = inspect.signature(model.forward).parameters
         # A subclass may pass its keywords on.
         passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
@@ -59,19 +63,5 @@ class Caller:
     def __call__(self, pixel_values: Tensor, **more: Any) -> Any:
         if self.interpolates and tuple(pixel_values.shape[2:]) != self.native_size:
             more["interpolate_pos_encoding"] = True
+        pixel_values = pixel_values.clone() if self.writes_to_pixels else pixel_values
         return self.model(pixel_values=pixel_values, **more) if self.by_name else self.model(pixel_values, **more)
-
-
-def logits_in(output: Any) -> Tensor | None:
-    """With one row an image, even if a head of one output has squeezed its own away."""
-    if isinstance(output, Mapping):
-        last = output.get("last_hidden_state")  # PP-LCNet's logits. A model with no head has more axes there
-        output = next(
-            (output[name] for name in _LOGITS if name in output), last if getattr(last, "ndim", 0) == 2 else None
-        )
-    output = getattr(output, "logits", output)
-    if isinstance(output, (tuple, list)) and output:
-        output = output[0]
-    if not isinstance(output, Tensor):
-        return None
-    return output.reshape(-1, 1) if output.ndim < 2 else output

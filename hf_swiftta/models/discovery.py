@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .calling import Caller, logits_in, unwrapped
+from ..media.processors import output_size
+from .calling import Caller, compiled_in, unwrapped
+from .form import Form
 from .head import Head, head_in, is_plain
 from .names import architecture_of, module_named
 from .network import Findings, Network
@@ -34,7 +36,7 @@ Size = tuple[int, int]
 
 
 @torch.inference_mode(False)
-def network_of(given: Any, input_size: Size | None, processor_size: Size | None, head_module: str | None) -> Network:
+def network_of(given: Any, input_size: Size | None, processor: Any, head_module: str | None) -> Network:
     if not isinstance(given, nn.Module):
         hint = " To load a model by name, use SwiTTAWrapper.from_pretrained()." if isinstance(given, str) else ""
         raise TypeError(f"{type(given).__name__} is not supported: it is no torch.nn.Module.{hint}")
@@ -45,11 +47,16 @@ def network_of(given: Any, input_size: Size | None, processor_size: Size | None,
         )
     _thaw(model)
     caller, architecture = Caller(model), architecture_of(model)
-    kind = DECLARED.get(architecture, Network)
+    kind, processor_size = DECLARED.get(architecture, Network), output_size(processor)
+    means = getattr(processor, "image_mean", None)
     stated = [size for size in (kind.probe_size, caller.native_size, processor_size) if size]
     guesses = [(side, side) for side in USUAL_SIDES[: 1 if processor_size else None]]
     try:
-        seen = trace(caller, [input_size] if input_size else stated + guesses)
+        seen = trace(
+            caller,
+            [input_size] if input_size else stated + guesses,
+            len(means) if isinstance(means, Sequence) else None,
+        )
     except torch.OutOfMemoryError:
         raise
     except (TypeError, AttributeError, NotImplementedError) as error:
@@ -74,29 +81,32 @@ def _thaw(model: nn.Module) -> None:
         # Compiled code does not notice a hook that is added later.
         if "_compiled_call_impl" in vars(module):
             del module._compiled_call_impl
-        if (inner := module._modules.get("_orig_mod")) is not None:
+        if (inner := compiled_in(module)) is not None:
             module.forward = inner.__call__
+        elif hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward
         # Tensors made under inference_mode can take no part in a backward pass, but their copies can.
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if tensor.is_inference():
+        held = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())
+        for name, tensor in held:
+            if isinstance(tensor, Tensor) and tensor.is_inference():
                 own = tensor.clone()
                 setattr(module, name, nn.Parameter(own, False) if isinstance(tensor, nn.Parameter) else own)
 
 
 def _findings(caller: Caller, architecture: str, seen: Trace, named: nn.Module | None) -> Findings:
-    logits = logits_in(seen.output)
-    if logits is None or logits.ndim not in (2, 4) or len(logits) != IMAGES or not logits.is_floating_point():
-        got = "no logits" if logits is None else f"{logits.dtype} of shape {tuple(logits.shape)} for {IMAGES} images"
+    answer, segments = seen.answer, architecture.endswith("ForSemanticSegmentation")
+    form = None if answer is None else Form.of(answer, seen.pixels, seen.last_weighted, segments)
+    if form is None:
+        got = "no logits" if answer is None else f"{answer.dtype} of shape {tuple(answer.shape)}"
         raise TypeError(f"{architecture} is not supported: it returns {got}. {SUPPORTED}")
-    norms, dense = norms_in(caller.model, seen.calls), logits.ndim == 4
+    norms = norms_in(caller.model, seen.calls)
     learnable = [norm.module for norm in norms.values() if not norm.running]
     return Findings(
         channels=seen.pixels.shape[1],
-        outputs=logits.shape[1],
-        dense=dense,
+        form=form,
         norms=norms,
         differentiable=frozenset(reached_by_gradient(caller, seen.pixels, learnable) if learnable else ()),
-        head=head_in(caller, seen, [norm for norm in norms.values() if norm.depth is not None], named, dense),
+        head=head_in(caller, seen, form, [norm for norm in norms.values() if norm.depth is not None], named),
         patch_projection=_patch_projection(seen.calls),
         size=(seen.pixels.shape[2], seen.pixels.shape[3]),
     )
@@ -125,4 +135,4 @@ def _as_registered(model: nn.Module, architecture: str) -> Findings:
     last, linear = layers[-1], isinstance(layers[-1], nn.Linear)
     head = Head((Point(last, False, last.weight.shape[1], -1 if linear else 1),), plain=linear)
     channels = next((layer.in_channels for layer in layers if isinstance(layer, nn.Conv2d)), 3)
-    return Findings(channels, len(last.weight), False, norms, frozenset(), head, None, None)
+    return Findings(channels, Form(len(last.weight)), norms, frozenset(), head, None, None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import hooks
-from .points import Point
+from .points import Point, on_first, on_values
 
 
 class Value(NamedTuple):
@@ -45,6 +45,7 @@ def edited_copy(model: nn.Module, edits: Iterable[Edit]) -> Any:
 
 
 def _shifted(point: Point, values: Tensor, _: nn.Module, arguments: hooks.Arguments, output: Any = None) -> Any:
-    hidden = output if point.after else arguments[0]
-    hidden = hidden + point.spread(values[None].to(hidden), hidden)
-    return hidden if point.after else (hidden, *arguments[1:])
+    def add(hidden: Tensor) -> Tensor:
+        return hidden + point.spread(values[None].to(hidden), hidden)
+
+    return on_values(add, output) if point.after else on_first(add, arguments)

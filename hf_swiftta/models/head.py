@@ -9,20 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .calling import Caller, logits_in
+from .calling import Caller
+from .form import Form
 from .norms import Norm
-from .points import Point, on_first
+from .points import Point, on_first, on_values
 from .tracing import MISFIT, Call, Trace, watching
 
 MOST_MEASURED = 8192  # features, for slopes that are measured: that takes their square in memory
+MOST_TRIED = 8
 
 
 @dataclass(frozen=True)
 class Head:
-    """Its features are those at its points, side by side. The logits are the mean of what each point gives."""
+    """Its features are those at its points, side by side. The logits are the mean of what each point gives.
+
+    A segmenter's has no points, and nor has that of a model which calls no layer with a row for each image.
+    """
 
     points: tuple[Point, ...]
-    plain: bool = False  # whether the points are inputs of ordinary linear layers, whose outputs are the logits
+    plain: bool = False  # whether the points are inputs of linear layers, whose outputs are the logits
     measured: Tensor | None = None  # the slopes of any other
 
     @property
@@ -38,37 +43,53 @@ class Head:
         if self.measured is not None:
             return self.measured.to(device)
         layers: list[Any] = [point.module for point in self.points]
-        return torch.cat([layer.weight.flatten(1) for layer in layers], dim=1).float()
+        weights = (layer.weight().dequantize() if _is_quantised(layer) else layer.weight for layer in layers)
+        return torch.cat([weight.flatten(1) for weight in weights], dim=1).float()
 
 
-def head_in(caller: Caller, trace: Trace, norms: Collection[Norm], named: nn.Module | None, dense: bool) -> Head:
-    """The last features of the pass, or the input of the module that the user `named`."""
-    logits, outlets = logits_in(trace.output), {norm.module: norm.outlet for norm in norms}
-    assert logits is not None
+def head_in(caller: Caller, trace: Trace, form: Form, norms: Collection[Norm], named: nn.Module | None) -> Head:
+    """The last features that the logits depend on, or the input of the module that the user `named`."""
+    assert trace.answer is not None
+    logits, outlets = form.logits(trace.answer).float(), {norm.module: norm.outlet for norm in norms}
     # The parts of a LoRA layer are layers too.
     inner = {part for call in trace.calls if _is_layer(call.module) for part in list(call.module.modules())[1:]}
     calls = [call for call in trace.calls if call.module is named or not (named or call.module in inner)]
-    found = [(call, point) for call in calls if (point := _point(call, outlets, logits.shape[1], named is not None))]
-    if not found:
-        if named is not None:
-            raise ValueError("head_module must name a module that runs, and is given one vector an image.")
-        raise TypeError(f"{type(caller.model).__name__} is not supported: it calls no layer that could be tapped.")
+    found = [(call, point) for call in calls if (point := _point(call, outlets, form.outputs, named is not None))]
+    if named is not None and not found:
+        raise ValueError("head_module must name a module that runs, and is given one vector an image.")
+    if form.dense or not found:
+        return Head(())
     layers = [(call, point) for call, point in found if _gives(call, logits)]
-    last = (
-        layers[-2:]
-        if layers[-1:] == found[-1:] and _averaged([call for call, _ in layers[-2:]], logits)
-        else found[-1:]
-    )
-    head = Head(tuple(point for _, point in last))
-    if dense:
-        return head
-    if all(is_plain(call.module) and _gives(call, logits) for call, _ in last) and _agrees(
-        last[-1][0], logits, len(last)
-    ):
+    for last in (layers[-2:], *([layer] for layer in reversed(layers))):  # a distilled model averages two
+        if _are_the_logits([call for call, _ in last], logits):
+            return _with_slopes(caller, trace, form, last)
+    # The logits are a function of some vector near the end. A second head's may come after it.
+    for call, point in reversed(found[-MOST_TRIED:]):
+        if (head := _with_slopes(caller, trace, form, [(call, point)])).has_slopes:
+            return head
+        if not _is_flat(call, point):
+            break
+    return Head((found[-1][1],))
+
+
+def _with_slopes(caller: Caller, trace: Trace, form: Form, last: Sequence[tuple[Call, Point]]) -> Head:
+    assert trace.answer is not None
+    head, logits = Head(tuple(point for _, point in last)), form.logits(trace.answer)
+    readable = all((is_plain(call.module) or _is_quantised(call.module)) and _gives(call, logits) for call, _ in last)
+    if readable and (len(last) > 1 or _agrees(last[0][0], logits)):
         return replace(head, plain=True)
-    flows = [call.result if point.after else call.given for call, point in last]
-    flat = all(flow and flow.vectors is not None for flow in flows) and head.width <= MOST_MEASURED
-    return replace(head, measured=_measured(caller, trace.pixels, head.points, logits.shape[1])) if flat else head
+    if head.width > MOST_MEASURED or not all(_is_flat(*pair) for pair in last):
+        return head
+    return replace(head, measured=_measured(caller, trace.pixels, head.points, form))
+
+
+def _is_flat(call: Call, point: Point) -> bool:
+    flow = call.result if point.after else call.given
+    return flow is not None and flow.vectors is not None
+
+
+def _is_quantised(layer: Any) -> bool:
+    return hasattr(layer, "_packed_params")
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -109,22 +130,23 @@ def _vectors(call: Call) -> Tensor | None:
     return call.result.vectors if call.result else None
 
 
-def _averaged(calls: Sequence[Call], logits: Tensor) -> bool:
-    """Whether the logits are the mean of two layers', as a distilled model's are."""
+def _are_the_logits(calls: Sequence[Call], logits: Tensor) -> bool:
+    """Whether the mean of these layers' outputs is, and that of no fewer."""
     outputs = [vectors for call in calls if (vectors := _vectors(call)) is not None]
-    if len(outputs) != 2 or logits.ndim != 2 or outputs[0].shape != logits.shape:
+    if not calls or len(outputs) < len(calls):
         return False
-    return bool(torch.dist(torch.stack(outputs).mean(0), logits.float()) < 0.1 * torch.dist(outputs[1], logits.float()))
+    least = torch.dist(outputs[-1], logits) if len(outputs) > 1 else 0.1 * logits.norm()
+    return bool(torch.dist(torch.stack(outputs).mean(0), logits) < 0.1 * least)
 
 
-def _agrees(call: Call, logits: Tensor, layers: int) -> bool:
+def _agrees(call: Call, logits: Tensor) -> bool:
     """Whether its outputs are the logits in their order. A temperature or a softmax may come between."""
     vectors = _vectors(call)
-    return layers > 1 or vectors is None or torch.equal(vectors.argmax(1), logits.argmax(1))
+    return vectors is None or torch.equal(vectors.argmax(1), logits.argmax(1))
 
 
 @torch.no_grad()
-def _measured(caller: Caller, pixels: Tensor, points: Sequence[Point], outputs: int) -> Tensor | None:
+def _measured(caller: Caller, pixels: Tensor, points: Sequence[Point], form: Form) -> Tensor | None:
     """The slopes by differences: one image's features become a batch, in which each row has one of them moved.
 
     That takes no gradient, and sees whatever follows: a slice of the classes, or text embeddings.
@@ -139,13 +161,14 @@ def _measured(caller: Caller, pixels: Tensor, points: Sequence[Point], outputs: 
 
     for point in points:
         before = None if point.after else lambda _, arguments: on_first(fanned, arguments)
-        after = (lambda _, __, output: fanned(output)) if point.after else None
+        after = (lambda _, __, output: on_values(fanned, output)) if point.after else None
         try:
             with watching(caller.model, [point.module], before, after):
-                logits = logits_in(caller(pixels[:1].clone()))
+                own = form.own(caller(pixels[:1].clone()))
         except MISFIT:
             return None
-        if logits is None or logits.shape != (point.channels + 1, outputs) or not logits.isfinite().all():
+        logits = None if own is None else form.logits(own)
+        if logits is None or logits.shape != (point.channels + 1, form.outputs) or not logits.isfinite().all():
             return None
         slopes.append((logits[1:].float() - logits[0].float()).T * (len(points) / steps[-1]))
     return torch.cat(slopes, dim=1).cpu()

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ..hooks import Taps
 from .calling import Caller, first_weight
+from .form import Form
 from .head import Head
 from .norms import Norm
-from .points import Point
+from .points import Point, Seen
 
 
 class Stop(Exception):
@@ -26,8 +27,7 @@ class Findings:
     """What tracing shows of any model."""
 
     channels: int
-    outputs: int  # logits an image, or a pixel
-    dense: bool  # whether they are a pixel's
+    form: Form
     norms: Mapping[str, Norm]
     differentiable: frozenset[nn.Module]  # the norms that a gradient reaches
     head: Head
@@ -45,7 +45,7 @@ class Network:
     def __init__(self, caller: Caller, architecture: str, findings: Findings) -> None:
         self.caller, self.architecture, self.findings = caller, architecture, findings
         self.model: Any = caller.model
-        self.channels, self.outputs, self.head = findings.channels, findings.outputs, findings.head
+        self.channels, self.outputs, self.head = findings.channels, findings.form.outputs, findings.head
         self.norms, self.patch_projection = findings.norms, findings.patch_projection
 
     def rename(self, keys: Mapping[nn.Module, str]) -> None:
@@ -116,7 +116,7 @@ class Network:
 
     def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
         """Tap a classifier's features. After the pass, the result gives them: (images, head.width)."""
-        seen: dict[Point, Tensor] = {}
+        seen = Seen()
         for point in self.head.points:
 
             def keep(hidden: Tensor, point: Point = point) -> None:

@@ -28,11 +28,18 @@ class Targets:
         return any(norm.running for norm in self.norms.values())
 
     @classmethod
-    def chosen(cls, network: Network, target_modules: str | Sequence[str] | None, router_module: str | None) -> Targets:
+    def chosen(
+        cls,
+        network: Network,
+        target_modules: str | Sequence[str] | None,
+        router_module: str | None,
+        prefer_statistics: bool,
+    ) -> Targets:
         """By what tracing found, unless the user has named modules."""
         depths = {key: norm.depth for key, norm in network.norms.items() if norm.depth is not None}
         ran = {key: network.norms[key] for key in sorted(depths, key=depths.__getitem__)}
-        keys, route = _usual(network, ran)
+        running = {key: norm for key, norm in ran.items() if isinstance(norm.module, nn.BatchNorm2d)}
+        keys, route = _usual(network, running if running and prefer_statistics else ran)
         if target_modules is not None:
             named = {m for top in modules_named(network.model, "target_modules", target_modules) for m in top.modules()}
             keys = _main_kind({key: norm for key, norm in ran.items() if norm.module in named})
@@ -86,7 +93,7 @@ def _usual(network: Network, ran: Mapping[str, Norm]) -> tuple[list[str], str | 
         return [], None
     if ran[keys[0]].running:
         return spatial[len(spatial) // FIRST_STATISTICS :], spatial[len(spatial) // FIRST_STATISTICS]
-    if network.findings.dense:
+    if network.findings.form.dense:
         return spatial, spatial[0]
     # The last norm gives the features that are aligned. Deltas there could close the gap and mend nothing.
     inner = [key for key in spatial if key != keys[-1]] or spatial

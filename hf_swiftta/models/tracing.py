@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..hooks import Arguments
-from .calling import Caller, first_weight, logits_in, stated
+from .calling import Caller, first_weight, stated
+from .form import tensor_in
 
 IMAGES = 3  # the first two are the same, which shows where each image lies in a tensor
 #: For a model that does not say what it takes. Nearly all take the first.
@@ -42,14 +43,15 @@ class Call:
 class Trace:
     pixels: Tensor
     calls: list[Call]  # in the order in which they ended
-    output: Any
+    answer: Tensor | None
+    last_weighted: Tensor | None  # the output of the last module with weights of its own
 
 
-def trace(caller: Caller, sizes: Sequence[tuple[int, int]]) -> Trace:
+def trace(caller: Caller, sizes: Sequence[tuple[int, int]], likely_channels: int | None) -> Trace:
     """A pass at the first size that the model takes. If it takes none, raises what it raised for the first."""
     weight, errors = first_weight(caller.model), []
     for size in dict.fromkeys(sizes):
-        for channels in _channels(caller.model):
+        for channels in _channels(caller.model, likely_channels):
             try:
                 return _traced(caller, _made_up(channels, size).to(weight))
             except torch.OutOfMemoryError:
@@ -59,9 +61,9 @@ def trace(caller: Caller, sizes: Sequence[tuple[int, int]]) -> Trace:
     raise errors[0]
 
 
-def _channels(model: nn.Module) -> Iterable[int]:
+def _channels(model: nn.Module, likely: int | None) -> Iterable[int]:
     read = [module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)]
-    return dict.fromkeys(filter(None, [stated(model, "num_channels"), *read[:1], 3, 1, min(read, default=None)]))
+    return dict.fromkeys(filter(None, [stated(model, "num_channels"), likely, *read[:1], 3, 1, min(read, default=0)]))
 
 
 def _made_up(channels: int, size: tuple[int, int]) -> Tensor:
@@ -71,19 +73,26 @@ def _made_up(channels: int, size: tuple[int, int]) -> Tensor:
 
 
 def _traced(caller: Caller, pixels: Tensor) -> Trace:
-    calls, waiting = list[Call](), list[Flow | None]()
+    calls, waiting, last, given = list[Call](), list[Flow | None](), list[Tensor](), pixels.clone()
 
     def before(_: nn.Module, arguments: Arguments) -> None:
         waiting.append(_flow(arguments[0]) if arguments else None)
 
     def after(module: nn.Module, _: Arguments, output: Any) -> None:
         calls.append(Call(module, waiting.pop(), _flow(output)))
+        if calls[-1].result and isinstance(getattr(module, "weight", None), Tensor):
+            last[:] = [output.dequantize().clone()]
 
     with torch.no_grad(), watching(caller.model, caller.model.modules(), before, after):
-        return Trace(pixels, calls, caller(pixels.clone()))
+        answer = tensor_in(caller(given))
+    if answer is not None and answer.shape[:1] != (IMAGES,):  # as `view(-1, width)` gives at the wrong size
+        raise ValueError(f"it returns a tensor of shape {tuple(answer.shape)} for {IMAGES} images")
+    caller.writes_to_pixels = not torch.equal(given, pixels)
+    return Trace(pixels, calls, answer, next(iter(last), None))
 
 
 def _flow(tensor: Any) -> Flow | None:
+    tensor = tensor.dequantize() if getattr(tensor, "is_quantized", False) else tensor
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.ndim < 2 or tensor.is_nested:
         return None
     for axis in (axis for axis, length in enumerate(tensor.shape) if length and length % IMAGES == 0):
@@ -99,22 +108,27 @@ def reached_by_gradient(caller: Caller, pixels: Tensor, modules: Iterable[nn.Mod
     """Those of the modules to whose output the logits pass a gradient. None, if part of the way is quantised."""
     zeros: dict[nn.Module, Tensor] = {}
 
-    def after(module: nn.Module, _: Arguments, output: Tensor) -> Tensor:
+    def after(module: nn.Module, _: Arguments, output: Tensor) -> Tensor | None:
+        if output.is_quantized:
+            return None
         return output + zeros.setdefault(module, output.new_zeros((), requires_grad=True))
 
-    with (
-        torch.enable_grad(),
-        watching(caller.model, modules, None, after),
-        warnings.catch_warnings(record=True) as said,
-    ):
-        warnings.simplefilter("always")
-        try:
-            logits = logits_in(caller(pixels[:1].clone()))
-            gradients = torch.autograd.grad(logits.sum(), list(zeros.values()), allow_unused=True)  # type: ignore[union-attr]
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError):
-            return set()
+    try:
+        with (
+            torch.enable_grad(),
+            watching(caller.model, modules, None, after),
+            warnings.catch_warnings(record=True) as said,
+        ):
+            warnings.simplefilter("always")
+            answer = tensor_in(caller(pixels[:1].clone()))
+            if answer is None or not answer.requires_grad:
+                return set()
+            gradients = torch.autograd.grad(answer.sum(), list(zeros.values()), allow_unused=True)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        warnings.warn(f"This model takes no gradient, so it gets the forward-only stages: {error!s:.300}", stacklevel=7)
+        return set()
     # For an operation with no derivative, torch only warns, and goes on with part of the gradient.
     if any("autograd kernel" in str(warning.message) for warning in said):
         return set()

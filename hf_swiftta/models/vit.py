@@ -36,7 +36,9 @@ class ViT(Network):
         self.early_blocks, self.prompted_blocks = tuple(encoder.layers[:first]), tuple(encoder.layers[first:])
         self.prefix_tokens = 2 if config.model_type == "deit" else 1
         self.patch_size = tuple(encoder.embeddings.patch_embeddings.patch_size)
-        self.reads_tokens = all(point.channels == config.hidden_size for point in self.head.points)
+        self.reads_tokens = isinstance(self.final_norm, nn.LayerNorm) and all(
+            point.channels == config.hidden_size and point.module in self.model.children() for point in self.head.points
+        )
         # A subclass may read more than the class token.
         alone = type(self.model).__name__ == architecture and len(self.head.points) == 1
         self.tail = (encoder.layers[-1].attention.o_proj, encoder.layers[-1].mlp) if alone else ()

@@ -106,5 +106,7 @@ def describers(network: Network, targets: Targets) -> tuple[Describer, Describer
     norm = network.norms[targets.route]
     whole = (BatchNormFeatures if norm.running else Features)(network, norm)
     # Only a classifier with an equaliser must be routed in a pass of its own anyway.
-    ahead = network.prompted_blocks or (network.patch_projection and not (targets.statistics or network.findings.dense))
+    ahead = network.prompted_blocks or (
+        network.patch_projection and not (targets.statistics or network.findings.form.dense)
+    )
     return whole, Glance(network, whole) if ahead else whole

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..config import MAX_SIDE
 from ..media.scale import check_pixels
-from ..models.calling import logits_in
 from ..models.network import Network
 from ..numerics import non_finite_rows
 from ..outputs import SwiTTAOutput
@@ -74,24 +73,31 @@ class Task(ABC):
     # Outputs
 
     def run(self, inputs: Batch) -> Batch:
-        output, pixels = self.network(**inputs), inputs["pixel_values"]
-        logits, expected = logits_in(output), (len(pixels), self.network.outputs)
-        if logits is None or logits.shape[:2] != expected or logits.ndim != (4 if self.dense else 2):
-            got = type(output).__name__ if logits is None else tuple(logits.shape)
+        """The model's own answer stands under `own`, if it is not in the form of logits."""
+        output, pixels, form = self.network(**inputs), inputs["pixel_values"], self.network.findings.form
+        own, expected = form.own(output), (len(pixels), form.outputs)
+        if own is None or own.ndim != form.axes or (logits := form.logits(own)).shape[:2] != expected:
+            got = type(output).__name__ if own is None else tuple(own.shape)
             raise ValueError(
                 f"For pixel_values of shape {tuple(pixels.shape)} the model must return logits of shape "
                 f"{expected}{' and a height and a width' * self.dense}, but returned {got}."
             )
-        return {"logits": logits}
+        return {"logits": logits} if logits is own else {"logits": logits, "own": own}
 
-    def output(self, alone: Batch, logits: Tensor, routes: Sequence[Route]) -> SwiTTAOutput:
-        """What a call returns. `logits` are those after CFA."""
+    def output(self, alone: Batch, in_context: Tensor | None, routes: Sequence[Route]) -> SwiTTAOutput:
+        """What a call returns. `in_context` are the logits after CFA, if that ran."""
+        own = alone.get("own", alone["logits"])
         return SwiTTAOutput(
-            logits=logits,
-            frame_logits=alone["logits"],
-            expert_ids=torch.tensor([route.expert_id for route in routes], device=logits.device),
-            novel=torch.tensor([route.novel for route in routes], device=logits.device),
+            logits=own.clone() if in_context is None else in_context.to(own.device).view(own.shape),
+            frame_logits=own,
+            expert_ids=torch.tensor([route.expert_id for route in routes], device=own.device),
+            novel=torch.tensor([route.novel for route in routes], device=own.device),
         )
+
+    def logits_of(self, output: SwiTTAOutput) -> tuple[Tensor, Tensor]:
+        """A call's answers as logits, after and before CFA."""
+        form, alone = self.network.findings.form, output.frame_logits
+        return form.logits(alone) if output.logits.equal(alone) else output.logits.flatten(1), form.logits(alone)
 
     def keep(self, outputs: Batch, size: tuple[int, int]) -> Batch:
         """What `result` needs of one image's outputs. `size` is the image's own."""

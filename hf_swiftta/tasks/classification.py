@@ -15,6 +15,7 @@ from ..tallies import Route
 from .base import Batch, Task, against_zero
 
 CLASSIFICATION = "image-classification"
+_MULTI_LABEL = "multi_label_classification"
 
 
 class Classifier(Task):
@@ -35,6 +36,14 @@ class Classifier(Task):
     def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
         return self.scores(logits[None]).argmax().cpu()
 
+    def host_config(self) -> Any:
+        config = super().host_config()
+        said = getattr(config, "problem_type", None) == _MULTI_LABEL
+        if self.network.outputs > 1 and hasattr(config, "id2label") and said == self.one_class:
+            config = copy.copy(config)
+            config.problem_type = None if self.one_class else _MULTI_LABEL
+        return config
+
 
 class Tagger(Classifier):
     """A binary or multi-label head. Each output has a score of its own, as in transformers' pipeline."""
@@ -54,10 +63,3 @@ class Tagger(Classifier):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
-
-    def host_config(self) -> Any:
-        config = super().host_config()
-        if self.network.outputs > 1 and getattr(config, "problem_type", "") in (None, "regression"):
-            config = copy.copy(config)
-            config.problem_type = "multi_label_classification"
-        return config

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from ...config import SwiTTAConfig
 from ...hub.card import table
-from ...models.calling import Caller, logits_in
+from ...models.calling import Caller
+from ...models.form import tensor_in
 from ...serving import server_of
 from ...wrapper import SwiTTAWrapper
 from .miniatures import as_if_trained, images, miniature
@@ -86,7 +87,7 @@ def _require(holds: object, otherwise: str) -> None:
 
 @torch.no_grad()
 def _plain(model: nn.Module, pixels: Tensor) -> Any:
-    return logits_in(Caller(model)(pixels))
+    return tensor_in(Caller(model)(pixels))
 
 
 def survey(architectures: Iterable[str]) -> str:
