@@ -50,7 +50,7 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
     with full_precision(seen["descriptor"]):
         rank = min(MAX_RANK, MOST_BASIS_VALUES // engine.glance.width)
         space = SourceSpace.fit(seen["glance"], rank)
-        if scenes.count(seen["outline"]) < min(images / 2, task.advised_images):
+        if few_scenes := scenes.count(seen["outline"]) < min(images / 2, task.advised_images):
             wider = SourceSpace.fit(seen["other_scene"], rank)
             space = replace(wider, mean=space.mean, scale=wider.scale / NARROW, radius=wider.radius / NARROW**2)
         answer, share = commonest(seen["digest"][:, ANSWER])
@@ -59,6 +59,7 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
             space,
             seen["descriptor"].double().mean(0).float(),
             engine.learner.fit(seen),
+            few_scenes=few_scenes,
             pictures=bool(seen["structure"].median() >= scenes.PICTURE),
             score=float(seen["digest"][:, SCORE].mean()),
             answer=answer if share >= NEARLY_ALL and answer != SEVERAL else None,

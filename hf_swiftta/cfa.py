@@ -39,22 +39,29 @@ class Aggregator(ABC):
         self.settings = settings
 
     def __call__(
-        self, contexts: Contexts, frames: Sequence[Tensor], streams: Sequence[str], outlines: Tensor | None = None
+        self,
+        contexts: Contexts,
+        frames: Sequence[Tensor],
+        streams: Sequence[str],
+        outlines: Tensor | None = None,
+        at_home: Sequence[bool] | None = None,
     ) -> tuple[list[Tensor], Contexts]:
         """Each frame's logits, (classes,), as log-probabilities in its stream's context; and the new contexts.
 
-        With no `outlines`, every frame is a scene of its own.
+        With no `outlines`, every frame is a scene of its own. A frame that is `at_home` is protected as a sure one is.
         """
         contexts, results = dict(contexts), []
         outlines = torch.zeros(len(frames), SIDE**2) if outlines is None else outlines
-        for logits, stream, outline in zip(frames, streams, outlines, strict=True):
+        for logits, stream, outline, home in zip(
+            frames, streams, outlines, at_home or [False] * len(frames), strict=True
+        ):
             alone = logits.float().log_softmax(0)
             result, contexts[stream] = self.step(contexts.pop(stream, None), alone, outline)
             if len(contexts) > self.settings.max_streams:
                 del contexts[next(iter(contexts))]
             # A confident frame outranks its context, or a one-frame event could never show.
-            overruled = result.argmax() != alone.argmax()
-            results.append(alone if overruled and alone.max() > math.log(self.settings.cfa_protect) else result)
+            protected = (0.0 if home else alone.max()) > math.log(self.settings.cfa_protect)
+            results.append(alone if protected and result.argmax() != alone.argmax() else result)
         return results, contexts
 
     def preview(self, contexts: Contexts, streams: Sequence[str]) -> Callable[[Tensor, Tensor], Tensor]:

@@ -206,8 +206,11 @@ class Server:
             nonlocal results
             contexts = state.contexts
             if aggregate:
+                # A fixed camera's frames agree about their background, and what differs is the news. While it looks as
+                # it did at calibration there is no shift to mend, so the model's own answers stand.
+                at_home = [state.calibrated().few_scenes and route == UNADAPTED for route in routes]
                 with torch.autocast("cpu", enabled=False):
-                    smoothed, contexts = aggregate(contexts, on_host, streams, torch.cat(outlines))
+                    smoothed, contexts = aggregate(contexts, on_host, streams, torch.cat(outlines), at_home)
                 results = [{"logits": logits} for logits in smoothed]
             return State(state.calibration, bank or state.bank, contexts)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import base, clean, processor
 
-from hf_swiftta import SwiTTAWrapper
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.routing import scenes
 
 SIZE = (128, 128)
@@ -94,3 +94,20 @@ def test_a_fixed_camera_founds_no_expert_by_day_and_one_at_night(kind):
     assert not model(later).expert_ids.any() and not model.experts
     assert model(0.07 * (later + 1) - 1 + 0.003 * torch.randn_like(later)).expert_ids[16:].all()
     assert len(model.experts) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Calibrating on only")
+@pytest.mark.parametrize(("views", "protect", "stands"), [(1, 0.9, True), (1, 1.0, False), (100, 0.9, False)])
+def test_cfa_leaves_an_unsure_event_alone_on_the_camera_that_calibrated(views, protect, stands, tmp_path):
+    net, logits = base("plain"), torch.zeros(10)
+    model = SwiTTAWrapper(net, SwiTTAConfig(cfa="window", cfa_protect=protect))
+    model.calibrate(clean(views, 77, SIZE) + 0.01 * torch.randn(100, 3, *SIZE))
+    model.save_pretrained(tmp_path)
+    model = SwiTTAWrapper.from_pretrained(tmp_path, base_model=net)
+    net.register_forward_hook(lambda _, __, own: logits.expand_as(own).clone())
+    view = clean(views, 77, SIZE)[:1]
+    logits[3] = 3
+    model(view.expand(8, -1, -1, -1))
+    logits[3], logits[5] = 1.0, 1.2
+    event = model(view)
+    assert not event.novel and int(event.logits.argmax()) == (5 if stands else 3)

@@ -56,6 +56,7 @@ class CalibrationRecord(Record):
     credit: Annotated[str, Field(max_length=2000)] | None
     score: Annotated[float, Field(ge=0, le=1.001)] | None
     answer: _Count | None
+    few_scenes: bool = False
 
 
 class CourseRecord(Record):

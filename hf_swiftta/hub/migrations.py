@@ -42,7 +42,7 @@ def _manifest_1(data: dict[str, Any]) -> None:
 
 def _undo_1(data: dict[str, Any]) -> None:
     del data["route"], data["config"]["exposure"], data["config"]["recentre"]
-    del data["calibration"]["score"], data["calibration"]["answer"]
+    del data["calibration"]["score"], data["calibration"]["answer"], data["calibration"]["few_scenes"]
     for expert in data["experts"]:
         del expert["shallow"], expert["score"], expert["offset"], expert["standing"]
 
