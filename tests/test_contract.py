@@ -80,7 +80,7 @@ def test_a_model_of_timm(name, arguments, experts):
 
 def test_the_contract_fails_for_an_expert_that_learns_nothing(monkeypatch):
     monkeypatch.setattr(gradient, "step_size", lambda *_: 0.0)
-    with pytest.raises(contract.Broken, match="Its gap goes from"):
+    with pytest.raises(contract.Broken, match="with its norms left alone"):
         contract.check(as_if_trained(PLAIN["GroupNorm"][0](), 32), 32)
 
 

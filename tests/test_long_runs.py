@@ -83,7 +83,7 @@ def test_only_images_whose_expert_learns_pay_for_a_gradient(kind):
     everyone = copy.deepcopy(model)
     settle(model, 1)
     passes = []
-    last = model._server.engine.network.blocks[-1]
+    last = model._server.engine.targets.blocks(model._server.engine.network)[-1]
     last.register_forward_hook(lambda _, __, output: passes.append((len(output), output.requires_grad)))
     out = model(x)
     learning = int((out.expert_ids > 1).sum())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import tempfile
 import warnings
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ from ...wrapper import SwiTTAWrapper
 from .miniatures import as_if_trained, images, miniature
 
 CLEAN_IMAGES, BATCH, BATCHES = 100, 8, 24
-NARROWED = 0.95  # of the first gap
+NARROWED = 0.95  # of the gap with the norms left alone
 
 
 class Broken(Exception):
@@ -33,7 +34,7 @@ class Finding(NamedTuple):
     task: str
     experts: str  # what they hold
     norms: int
-    gap: float  # as a share of the first
+    gap: float  # as a share of that with the norms left alone
 
 
 def check(model: Any, side: int, **fields: Any) -> Finding:
@@ -53,12 +54,16 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     # An untrained model gives nearly one answer, for which the witness would withdraw its expert.
     wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, **fields))
     wrapper.calibrate(images(CLEAN_IMAGES, side, 0))
-    for seed in range(BATCHES):
-        wrapper(images(BATCH, side, 100 + seed, shifted=True))
+    wrapper.save_pretrained(scratch / "calibrated")
+    # An expert's first gap is of few images, and may fall by chance. So the measure is a twin with idle norms.
+    targets = server_of(wrapper).engine.targets
+    idle: dict[str, Any] = {"test_share": 1e-9} if targets.statistics else {"layer_norms": False}
+    control = SwiTTAWrapper.from_pretrained(scratch / "calibrated", base_model=model, **idle)
+    for seed, each in itertools.product(range(BATCHES), (wrapper, control)):
+        each(images(BATCH, side, 100 + seed, shifted=True))
     _require(wrapper.experts, "It founds no expert.")
-    expert = max(wrapper.experts, key=lambda expert: expert.images)
-    first, last = expert.first_gap or 0.0, expert.gap or 0.0
-    _require(last < NARROWED * first, f"Its gap goes from {first:.3g} to {last:.3g}.")
+    last, without = (max(each.experts, key=lambda expert: expert.images).gap or 0.0 for each in (wrapper, control))
+    _require(last < NARROWED * without, f"Its gap is {last:.3g}, and {without:.3g} with its norms left alone.")
 
     with wrapper.disabled():
         _require(torch.equal(wrapper(probe).logits, _plain(untouched, probe)), "Disabled, it is not the base model.")
@@ -75,9 +80,8 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     for seed in range(3):
         pixels = images(BATCH, side, 200 + seed, shifted=True)
         _require(torch.equal(resumed(pixels).logits, wrapper(pixels).logits), "It does not resume exactly.")
-    targets = server_of(wrapper).engine.targets
-    kind = "statistics" if targets.statistics else "deltas" if targets.norms else "forward only"
-    return Finding(wrapper.task, kind, len(targets.norms), last / first)
+    kind = "statistics" if targets.statistics else "deltas"
+    return Finding(wrapper.task, kind, len(targets.norms), last / without)
 
 
 def _require(holds: object, otherwise: str) -> None:
