@@ -45,7 +45,6 @@ PLAIN = {
     "windows": (nets.Windows, "deltas"),
     "zero-shot CLIP": (clip, "deltas"),
     "SyncBatchNorm": (lambda: nets.convolutional(nn.SyncBatchNorm), "statistics"),
-    "a frozen BatchNorm": (lambda: nets.convolutional(nets.FrozenNorm), "statistics"),
     "binary": (lambda: nets.Then(nets.convolutional(nn.BatchNorm2d, 1), torch.squeeze), "statistics"),
 }
 
@@ -76,6 +75,14 @@ def test_a_plain_module(name):
 def test_a_model_of_timm(name, arguments, experts):
     timm = pytest.importorskip("timm", reason="timm is not installed")
     assert contract.check(as_if_trained(timm.create_model(name, num_classes=5, **arguments), 64), 64).experts == experts
+
+
+def test_a_frozen_batch_norm_adapts_as_the_one_that_it_was_made_from():
+    usual = as_if_trained(nets.convolutional(nn.BatchNorm2d), 32)
+    frozen = nets.convolutional(nets.FrozenNorm)
+    frozen.load_state_dict(usual.state_dict(), strict=False)
+    first, second = (contract.check(model, 32, input_size=(32, 32)) for model in (usual, frozen))
+    assert second == (*first[:3], pytest.approx(first.gap, rel=1e-3))
 
 
 def test_the_contract_fails_for_an_expert_that_learns_nothing(monkeypatch):
