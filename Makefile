@@ -20,8 +20,9 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 # The oldest versions that pyproject.toml admits, with no torchvision, timm or peft.
-# QUICK leaves out the slowest tests, which reach no library that the others do not. `make floors QUICK=` runs them too.
-QUICK := --ignore tests/test_resume.py --ignore tests/test_long_runs.py -k "not killed and not studies_run"
+# QUICK leaves out the slowest tests, to keep CI short. `make floors QUICK=` runs them too.
+SLOWEST := resume long_runs contract docs acdc_recipe
+QUICK := $(SLOWEST:%=--ignore tests/test_%.py) -k "not killed and not studies_run"
 floors: $(FLOORS_VENV)/.installed
 	HF_HUB_OFFLINE=1 $(FLOORS_VENV)/bin/pytest $(PARALLEL) -m "not download" $(QUICK)
 

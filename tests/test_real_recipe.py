@@ -162,6 +162,11 @@ def saved_headless(folder, model):
 @pytest.mark.filterwarnings("ignore:.*calibrat")
 def test_a_checkpoint_with_no_head_runs_the_styles_alone(root, tmp_path, capsys, monkeypatch):
     bare = saved_headless(tmp_path / "bare", base("vit").vit)
+    if (
+        len(transformers.ViTForImageClassification.from_pretrained(bare, output_loading_info=True)[1]["missing_keys"])
+        > 2
+    ):
+        pytest.skip("this transformers cannot load the ViTModel that it saved into a classifier")
     command = ("real.py", "--data", root, "--output", tmp_path / "out", "--models", bare)
     with pytest.raises(SystemExit, match="no head needs --styles"):
         recipe(*command, "--streams", "low-light")
