@@ -398,6 +398,27 @@ def test_a_bank_knows_a_quantised_head_from_another(tmp_path):
 # Wrappers
 
 
+class Holder(nn.Module):
+    """With PEFT's outline, and like it passing on what it does not have."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def get_base_model(self):
+        return self._modules["inner"]
+
+    def forward(self, pixels):
+        return self.inner(pixels)
+
+    def __getattr__(self, name):
+        return self.get_base_model() if name == "inner" else getattr(self.get_base_model(), name)
+
+
+def test_a_holder_with_pefts_outline_is_looked_through():
+    assert adapted(Holder(base())).experts == adapted(base()).experts
+
+
 def compiled_in_place(model):
     model.compile(backend="eager")
     return model

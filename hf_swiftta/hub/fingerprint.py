@@ -31,7 +31,9 @@ class Fingerprint:
         idle = []
         if hasattr(type(core), "get_base_model"):  # PEFT keeps inactive adapters, and the head that an adapter replaces
             peft: Any = core
-            inactive = peft.peft_config.keys() - set(getattr(peft, "active_adapters", peft.peft_config))
+            known = getattr(peft, "peft_config", {})
+            active = peft.active_adapters if hasattr(type(core), "active_adapters") else known
+            inactive = set(known) - set(active)
             idle = [f".{name}." for name in ("original_module", *inactive)]
         return cls.of_weights(weight for name, weight in named.items() if not any(part in f"{name}." for part in idle))
 
