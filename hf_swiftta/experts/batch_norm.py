@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..config import Settings
 from ..hooks import Taps
 from ..models.edits import Edit, Value
-from ..models.norms import Norm
+from ..models.norms import Norm, joined_affine
 from ..models.points import Point
 from ..statistics import raw_moments, standardised
 from .balanced import EMPTY, Balanced
@@ -39,7 +39,7 @@ class _Source:
         )
         self.variance = running + epsilon.to(running.device)
         self.square = running / self.variance  # of the standardised input: 1, unless the channel is dead
-        self.weight, self.bias = (torch.cat(part).float() for part in zip(*map(Norm.affine, norms), strict=True))
+        self.weight, self.bias = joined_affine(norms)
 
 
 class BatchNormLearner(Learner):

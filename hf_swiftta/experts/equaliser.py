@@ -31,14 +31,11 @@ class Equaliser:
     def initial(self) -> Tensor:
         return torch.zeros(sum(self.widths))
 
-    def profiles(self, pixels: Tensor) -> Tensor:
-        return _profiles(self.dct(pixels))
-
     def survey(self, taps: Taps) -> Callable[[], Tensor]:
         """After the pass, the result gives the images' profiles."""
         seen: list[Tensor] = []
         taps.before[self.projection].append(lambda arguments: seen.append(arguments[0]))
-        return lambda: self.profiles(seen[0])
+        return lambda: _profiles(self.dct(seen[0]))
 
     def attach(self, taps: Taps, source: Tensor, offsets: Tensor) -> Callable[[], Tensor]:
         """Filter each image by its row of `offsets`. After the pass, the result gives the images' own offsets."""

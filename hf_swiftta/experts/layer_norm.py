@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..hooks import Taps
 from ..models.edits import Edit, Shift, Value
-from ..models.norms import Norm
+from ..models.norms import Norm, joined_affine
 from ..models.points import Point
 from .learner import Tensors
 
@@ -47,7 +47,7 @@ class LayerNormDeltas:
         return edits
 
     def _affine(self, source: Tensors, deltas: Tensor) -> Iterator[tuple[Norm, Tensor, Tensor]]:
-        weight, bias = (torch.cat(part).float() for part in zip(*map(Norm.affine, self.norms), strict=True))
+        weight, bias = joined_affine(self.norms)
         gain, offset = deltas.unbind(-2)
         if self.units == "relative":
             offset = offset * (source["norm_deviation"].to(weight.device) * weight)

@@ -13,14 +13,13 @@ from ..config import OVERRIDES, SwiTTAConfig
 from ..engine import Engine
 from ..experts.bank import Bank
 from ..media.processors import settings_of
-from ..models.targets import Targets
 from ..serving import Server
 from ..state import Keeper, Mode, State
 from . import checkpoint, origins, rehearsal, shipped
 from .fingerprint import Fingerprint
 from .format import Package, decode, encode
 from .lineage import Lineage
-from .manifest import Origin, damaged
+from .manifest import Origin
 
 
 def binding_of(wrapper: Any) -> Binding:
@@ -56,13 +55,11 @@ class Binding:
 
     def _engine_for(self, server: Server, package: Package, anew: bool = False) -> Engine:
         """An engine on the layers that the bank lists, unless the config names others."""
-        listed, config, engine = package.manifest, self.config, server.engine
-        saved, named = listed.settings, (config.target_modules, config.router_module)
+        config, engine = self.config, server.engine
+        saved, named = package.manifest.settings, (config.target_modules, config.router_module)
         if named != (saved.target_modules, saved.router_module):
             return engine_for(engine.task, config) if anew else engine
-        targets = Targets.recorded(engine.network, [str(key) for key, _ in listed.layout], listed.route)
-        if targets is None:
-            raise damaged(package.where, "its layout does not list the layers of this model")
+        targets = package.targets(engine.network)
         return engine_for(engine.task, config, targets) if anew or targets != engine.targets else engine
 
     def _adopted(self, engine: Engine, server: Server, package: Package) -> State:

@@ -65,6 +65,14 @@ class Package:
         except (safetensors.SafetensorError, KeyError) as error:
             raise damaged(self.where, f"{record.name} is not a safetensors file ({error})") from error
 
+    def targets(self, network: Network) -> Targets:
+        """The layers that it was learnt on."""
+        layout = self.manifest.layout
+        targets = Targets.recorded(network, [str(key) for key, _ in layout], self.manifest.route)
+        if targets is None or layout != [[key, norm.width] for key, norm in targets.norms.items()]:
+            raise damaged(self.where, "its layout does not list the layers of this model")
+        return targets
+
     def fingerprint(self) -> Fingerprint:
         magnitudes = self.tensors(self.manifest.tensors).get("base.magnitudes")
         if magnitudes is None:
@@ -201,17 +209,14 @@ class _Shelf:
 
 def decode(package: Package, engine: Engine) -> State:
     """The state in a package, under the package's own settings, for the layers that `engine` adapts."""
-    manifest, keys = package.manifest, [str(key) for key, _ in package.manifest.layout]
-    targets = Targets.recorded(engine.network, keys, manifest.route)
-    if targets is None or manifest.layout != [[key, norm.width] for key, norm in targets.norms.items()]:
-        raise damaged(package.where, "its layout does not list the layers of this model")
+    manifest, targets = package.manifest, package.targets(engine.network)
     settings, own = manifest.settings, engine.settings
     other = [
         name
         for name in ("head_module", "multi_label")
         if (getattr(settings, name) or None) != (getattr(own, name) or None)
     ]
-    if other or (keys, targets.route) != (list(engine.targets.norms), engine.targets.route):
+    if other or targets != engine.targets:
         raise ValueError(
             f"The bank at {package.where} was made with another {' and '.join(other) or 'choice of layers'} than this "
             "wrapper has. Load it with from_pretrained, under its own config."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +52,12 @@ class Norm:
     @property
     def eps(self) -> float:
         return getattr(self.module, "eps", 1e-5)
+
+
+def joined_affine(norms: Iterable[Norm]) -> tuple[Tensor, Tensor]:
+    """The norms' weights end to end, and their biases, in fp32."""
+    weights, biases = zip(*map(Norm.affine, norms), strict=True)
+    return torch.cat(weights).float(), torch.cat(biases).float()
 
 
 def norms_in(model: nn.Module, calls: Sequence[Call]) -> dict[str, Norm]:
