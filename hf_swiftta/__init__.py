@@ -6,7 +6,15 @@ These names and the `swiftta` command are the public API. Every submodule is int
 from ._version import __version__ as __version__
 from .config import SwiTTAConfig
 from .experts.bank import ExpertSummary
-from .outputs import Classification, Segmentation, SwiTTAOutput
+from .outputs import Classification, Detection, Segmentation, SwiTTAOutput
 from .wrapper import SwiTTAWrapper
 
-__all__ = ["Classification", "ExpertSummary", "Segmentation", "SwiTTAConfig", "SwiTTAOutput", "SwiTTAWrapper"]
+__all__ = [
+    "Classification",
+    "Detection",
+    "ExpertSummary",
+    "Segmentation",
+    "SwiTTAConfig",
+    "SwiTTAOutput",
+    "SwiTTAWrapper",
+]

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from . import exposure
 from .engine import Engine
+from .experts import image_filter
 from .experts.learner import Tensors
-from .experts.standing import ANSWER, SCORE, SEVERAL, commonest, digest
+from .experts.standing import ANSWER, SCORE, SEVERAL, commonest
 from .exposure import Exposure
 from .hooks import Taps
 from .numerics import finite, full_precision
@@ -36,7 +37,7 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
     """Measure clean batches. `ends`, (2, channels), is black and white as pixel values, if they are known."""
     rows: dict[str, list[Tensor]] = defaultdict(list)
     task, generator = engine.task, torch.Generator().manual_seed(0)
-    for inputs in batches:
+    for inputs in (unpadded for batch in batches for unpadded in task.alone(batch)):
         useful = ~scenes.blank(inputs["pixel_values"])
         for name, values in _survey(engine, inputs, generator).items():
             rows[name].append((finite(values.cpu()) if values.numel() else values.cpu())[useful])
@@ -65,6 +66,7 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
             answer=answer if share >= NEARLY_ALL and answer != SEVERAL else None,
             exposure=Exposure.fit(seen["sample"], ends),
             head=seen["head"].mean(0) if "head" in seen else None,
+            spectrum=seen["spectrum"].mean(0) if "spectrum" in seen else None,
         )
     if images < task.advised_images:
         warnings.warn(
@@ -96,8 +98,9 @@ def _survey(engine: Engine, inputs: Batch, generator: torch.Generator) -> Tensor
             "outline": outlines,
             "structure": structure[:, None],
             "sample": exposure.sample(pixels),
-            "digest": digest(engine.task.scores(logits)),
+            "digest": engine.task.digest(logits),
             **({"head": read(logits)} if read else {}),
+            **({"spectrum": image_filter.measured(pixels)} if engine.network.findings.form.boxes else {}),
             **measure(logits),
         }
 

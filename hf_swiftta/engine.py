@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,19 +12,21 @@ import torch
 from torch import Tensor
 
 from .config import Settings
-from .experts import depth, lessons
+from .experts import depth, image_filter, lessons
 from .experts.alignment import AcrossImages, Alignment, Answers, WithinImages
 from .experts.bank import Bank
 from .experts.batch_norm import BatchNormLearner
 from .experts.gradient import GradientLearner
 from .experts.head import Offset, Recentring
+from .experts.image_filter import ImageFilter, filtered
 from .experts.learner import Expert, Learner, pupils_of
-from .experts.standing import ANSWER, SCORE, Standing, digest, hearings_of
+from .experts.standing import ANSWER, SCORE, Standing, hearings_of
 from .hooks import Taps
 from .models.edits import Edit
 from .models.network import Stop
 from .models.targets import Targets
 from .numerics import absurd, finite, full_precision, non_finite_rows
+from .padding import pasted, windows
 from .routing import scenes
 from .routing.descriptors import describers
 from .routing.router import ROUTERS, SOURCE, Domains, Router, Routing, Views
@@ -46,6 +49,10 @@ class Frames:
     @property
     def pixels(self) -> Tensor:
         return self.inputs["pixel_values"]
+
+    @property
+    def padded(self) -> bool:
+        return "pixel_mask" in self.inputs
 
 
 @dataclass(frozen=True)
@@ -103,69 +110,90 @@ class Engine:
     def step(
         self, calibration: Calibration, bank: Bank, inputs: Batch, learn: bool, in_context: InContext | None = None
     ) -> Step:
-        """An image takes one forward pass, or two if it is compared with the base model's."""
+        """An image takes one forward pass, or two if it is compared with the base model's.
+
+        Padding reaches every feature of a deep layer, so the images of a padded batch teach in passes of their own.
+        """
         frames = self.frames(calibration, inputs)
-        plan, passes = self._predict(calibration, bank, frames, learn)
+        plan, passes = self._predict(calibration, bank, frames, learn and not frames.padded)
         outputs = _in_order(passes)
         if learn and (withdrawn := self._overflowed(bank, plan, outputs["logits"])):
             return self.step(calibration, Bank(bank.domains, {**bank.experts, **withdrawn}), inputs, learn, in_context)
         logits = finite(outputs["logits"])
-        if learn:
+        if learn and frames.padded:
+            bank = functools.reduce(functools.partial(self._study, calibration), self.task.alone(inputs), bank)
+        elif learn:
             with full_precision(logits):
                 beliefs = in_context(logits, frames.outlines) if in_context else logits
             bank = self._learn(plan, frames, passes, logits, beliefs)
         return Step(outputs, plan.routes, bank, frames.outlines)
 
+    def _study(self, calibration: Calibration, bank: Bank, inputs: Batch) -> Bank:
+        """Learn from images whose answers nobody needs. With no expert to teach, that takes no pass."""
+        frames = self.frames(calibration, inputs)
+        plan = self.plan(calibration, bank, frames, self.describer(frames.inputs), learn=True)
+        if plan.experts.keys() & set(plan.routing.ids):
+            return self.step(calibration, bank, inputs, learn=True).bank
+        return Bank.after(plan.routing.domains, plan.routing.merges, plan.experts, self.learner)
+
     def frames(self, calibration: Calibration, inputs: Batch) -> Frames:
-        pixels = inputs["pixel_values"]
+        pixels, own = inputs["pixel_values"], windows(inputs)
+        exposed, outlines, *flags = zip(*(self._exposed(calibration, pixels[window]) for window in own), strict=True)
+        pixels = pasted(pixels, list(zip(own, exposed, strict=True)))
+        return Frames({**inputs, "pixel_values": pixels}, torch.cat(outlines), *(torch.cat(f).tolist() for f in flags))
+
+    def _exposed(self, calibration: Calibration, pixels: Tensor) -> tuple[Tensor, ...]:
+        """The pixels, and what else `Frames` holds of them."""
         with full_precision(pixels):
             outlines, structure = scenes.survey(pixels)
             empty = scenes.blank(pixels) | absurd(pixels) | ((structure < scenes.STATIC) & calibration.pictures)
             cut_short, strength = scenes.cut_short(pixels), torch.zeros(len(pixels))
             if self.settings.exposure and calibration.exposure:
                 pixels, strength = calibration.exposure(pixels, empty)
-        flags = empty.tolist(), cut_short.tolist(), (strength > 0.5).tolist()
-        return Frames({**inputs, "pixel_values": pixels}, outlines, *flags)
+        return pixels, outlines, empty, cut_short, strength > 0.5
 
     # Routing and predicting
 
     def _predict(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> tuple[Plan, list[Pass]]:
         """One pass, routed as early as it can be. If only some images need a gradient, it starts again as two."""
         taps, plans, reviews, point = Taps(), list[Plan](), list[Review](), self.route_point
+        if point is None or frames.padded:
+            descriptors = torch.cat([self.describer(inputs) for inputs in self.task.alone(frames.inputs)])
+            plan = self.plan(calibration, bank, frames, descriptors, learn)
+            return plan, self._passes(plan, frames, learn)
 
         def route(hidden: Tensor) -> None:
             if not plans:  # a model may call a module twice
-                plans.append(self.plan(calibration, bank, frames, hidden, learn))
+                descriptors = self.describer.describe(frames.pixels, hidden)
+                plans.append(self.plan(calibration, bank, frames, descriptors, learn))
                 if len(plans[0].groups) > 1:
                     raise Stop
                 reviews.append(self.attach(taps, plans[0], plans[0].groups[0]))
 
         with torch.set_grad_enabled(learn), contextlib.suppress(Stop):
-            if point:
-                point.tap(taps, route)
-            else:
-                route(self.describer.look(frames.inputs))
+            point.tap(taps, route)
             with taps:
                 outputs = self.task.run(frames.inputs)
-        if point:  # Taps refer to themselves through `route`. Left to the cycle collector, they would hold tensors.
-            del taps.before[point.module][0]
-            if not plans:
-                raise self.network.never_calls(point)
+        # Taps refer to themselves through `route`. Left to the cycle collector, they would hold tensors.
+        del taps.before[point.module][0]
+        if not plans:
+            raise self.network.never_calls(point)
         (plan,) = plans
         if reviews:
             return plan, [Pass(plan.groups[0], reviews[0], outputs)]
-        return plan, [self._run(plan, frames, rows, gradient=rows is plan.groups[0]) for rows in plan.groups]
+        return plan, self._passes(plan, frames, learn)
+
+    def _passes(self, plan: Plan, frames: Frames, learn: bool) -> list[Pass]:
+        return [self._run(plan, frames, rows, gradient=learn and rows is plan.groups[0]) for rows in plan.groups]
 
     def _run(self, plan: Plan, frames: Frames, rows: list[int], gradient: bool = False) -> Pass:
         taps = Taps()
         with torch.set_grad_enabled(gradient):
             review = self.attach(taps, plan, rows)
             with taps:
-                return Pass(rows, review, self.task.run(rows_of(frames.inputs, rows)))
+                return Pass(rows, review, self.task.run(self.shown(plan, frames, rows)))
 
-    def plan(self, calibration: Calibration, bank: Bank, frames: Frames, hidden: Tensor, learn: bool) -> Plan:
-        """Route a batch, given what the describer looks at."""
-        descriptors = self.describer.describe(frames.pixels, hidden)
+    def plan(self, calibration: Calibration, bank: Bank, frames: Frames, descriptors: Tensor, learn: bool) -> Plan:
         views = Views(descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted)
         with full_precision(frames.pixels):
             routing = self.router(calibration).route(bank.domains, views, learn=learn, pinned=bank.pinned)
@@ -192,9 +220,20 @@ class Engine:
         """The expert, as deep as its domain calls for."""
         separations = domains.shift(expert_id) / self.settings.separation
         risky = self.many_classes and depth.would_erase_content(expert, separations, domains.lifted(expert_id))
-        return replace(expert, shallow=risky or (self.learner.exact and depth.copes(expert, calibration.score)))
+        # A detector is as sure of its best box in fog as in sunshine.
+        copes = self.learner.exact and not self.network.findings.form.boxes and depth.copes(expert, calibration.score)
+        return replace(expert, shallow=risky or copes)
 
     # Applying experts
+
+    def shown(self, plan: Plan, frames: Frames, rows: list[int]) -> Batch:
+        """The model's inputs for these rows."""
+        inputs = frames.inputs if len(rows) == len(plan.ids) else rows_of(frames.inputs, rows)
+        filters = (self.filter_of(plan.calibration, plan.experts.get(plan.ids[row])) for row in rows)
+        return filtered(inputs, {place: own for place, own in enumerate(filters) if own})
+
+    def filter_of(self, calibration: Calibration, expert: Expert | None) -> ImageFilter | None:
+        return None if expert is None or expert.spectrum is None else ImageFilter(expert.spectrum, calibration.exposure)
 
     def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Review:
         """Make a pass over these rows apply their experts."""
@@ -240,7 +279,7 @@ class Engine:
         return {i: replace(bank.get(i), standing=Standing(fault="overflowed")) for i in failed if self.settings.guard}
 
     def _learn(self, plan: Plan, frames: Frames, passes: list[Pass], logits: Tensor, beliefs: Tensor) -> Bank:
-        experts, digests = dict(plan.experts), digest(self.task.scores(logits))
+        experts, digests = dict(plan.experts), self.task.digest(logits)
         standings = self._judge(plan, frames, digests) if self.settings.guard else {}
         with full_precision(logits), torch.enable_grad():
             for rows, review, outputs in passes:
@@ -251,6 +290,13 @@ class Engine:
             experts[i] = replace(experts[i], score=float(score))
             if experts[i].images > (learnt := plan.experts[i].images):
                 experts[i] = replace(experts[i], marks=lessons.after(experts[i].marks, learnt, frames.outlines[rows]))
+                if self.settings.equaliser and (clean := plan.calibration.spectrum) is not None:
+                    offsets, momentum = (
+                        image_filter.measured(frames.pixels[rows]) - clean,
+                        self.settings.router_momentum,
+                    )
+                    spectrum = image_filter.following(experts[i].spectrum, learnt, offsets, momentum)
+                    experts[i] = replace(experts[i], spectrum=spectrum)
         experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
         routing = plan.routing.scored(digests[:, SCORE].tolist())
         return Bank.after(routing.domains, routing.merges, experts, self.learner)
@@ -264,7 +310,7 @@ class Engine:
         if heard := [row for rows in due.values() for row in rows]:
             others = [SOURCE if served else i for i, served in zip(routed, plan.ids, strict=True)]
             second = self._run(replace(plan, ids=others, teaches=[False] * len(others)), frames, heard).outputs
-            for row, other in zip(heard, digest(self.task.scores(second["logits"])).nan_to_num(0, 0, 0), strict=True):
+            for row, other in zip(heard, self.task.digest(second["logits"]).nan_to_num(0, 0, 0), strict=True):
                 (own if others[row] else base)[row] = other
         hearings = hearings_of(own, base, [news >= self.task.teaches for news in plan.routing.news])
         return {

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from .numerics import full_precision
@@ -69,12 +68,10 @@ class Exposure:
             pixels[row] = black + span * frame.lerp(self._lift(denoise(frame)), float(strength[row]))
         return pixels, strength
 
-    def hook(self, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
-        """The same, as a model's forward pre-hook."""
-        pixels = arguments[0] if arguments else keywords["pixel_values"]
+    def correct(self, pixels: Tensor) -> Tensor:
+        """The frames alone, for an exported expert."""
         with full_precision(pixels):
-            pixels = self(pixels, blank(pixels))[0]
-        return ((pixels, *arguments[1:]), keywords) if arguments else ((), keywords | {"pixel_values": pixels})
+            return self(pixels, blank(pixels))[0]
 
     def _lift(self, frame: Tensor) -> Tensor:
         """The gain that restores the range or the brightness, whichever is more; then a gamma for what is missing."""

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 from transformers.utils import ModelOutput
+
+from .palette import boxed
 
 
 @dataclass
@@ -19,12 +22,14 @@ class SwiTTAOutput(ModelOutput):
         frame_logits: The adapted model on each image alone, before CFA.
         expert_ids: Which expert served each image. 0 is the unadapted model.
         novel: Whether the image fits neither the source nor any expert.
+        pred_boxes: A detector's, as its processor's `post_process_object_detection` takes them.
     """
 
     logits: Tensor
     frame_logits: Tensor = None  # type: ignore[assignment]  # ModelOutput allows one required field
     expert_ids: Tensor = None  # type: ignore[assignment]
     novel: Tensor = None  # type: ignore[assignment]
+    pred_boxes: Tensor = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -67,3 +72,23 @@ class Segmentation(_Placed):
     mask: np.ndarray[Any, Any]
     expert_id: int
     novel: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Detection(_Placed):
+    """A detector's answer for one image, the best box first.
+
+    `boxes`, (n, 4), holds left, top, right and bottom, in the pixels of the upright image.
+    """
+
+    boxes: np.ndarray[Any, Any]
+    labels: tuple[str, ...]
+    label_ids: np.ndarray[Any, Any]
+    scores: np.ndarray[Any, Any]
+    expert_id: int
+    novel: bool
+
+    def draw(self, image: Image.Image) -> Image.Image:
+        """A copy of the upright image, with each box, its label and its score."""
+        captions = [f"{label} {score:.2f}" for label, score in zip(self.labels, self.scores, strict=True)]
+        return boxed(image, self.boxes, self.label_ids, captions)

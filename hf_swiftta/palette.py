@@ -1,13 +1,13 @@
-"""Colours for masks."""
+"""Colours for masks and boxes."""
 
 from __future__ import annotations
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 #: Cityscapes' classes in the order of their train ids, with their customary colours.
 CITYSCAPES = {
@@ -50,3 +50,20 @@ def overlay(image: Image.Image, mask: np.ndarray[Any, Any], labels: Sequence[str
     colours = [CITYSCAPES.get(label) or distinct_colour(index) for index, label in enumerate(labels)]
     painted = np.array([*colours, (0, 0, 0)], dtype=np.uint8)[np.minimum(mask, len(labels), dtype=np.int32)]
     return Image.blend(image, Image.fromarray(painted), 0.65)
+
+
+def boxed(
+    image: Image.Image, boxes: np.ndarray[Any, Any], label_ids: Iterable[int], captions: Iterable[str]
+) -> Image.Image:
+    """An RGB copy with boxes, (n, 4) of left, top, right and bottom. The first is drawn on top."""
+    drawn, size = image.convert("RGB"), max(10, max(image.size) // 45)
+    pen, font = ImageDraw.Draw(drawn), ImageFont.load_default(size)
+    for box, label_id, caption in reversed(list(zip(np.asarray(boxes).tolist(), label_ids, captions, strict=True))):
+        colour, caption = distinct_colour(int(label_id)), " ".join(caption.split())[:80]
+        pen.rectangle(box, outline=colour, width=max(1, size // 6))
+        if caption:
+            width, height = pen.textlength(caption, font) + 4, size + 3
+            left, top = max(0, min(box[0], drawn.width - width)), max(0, box[1] - height)
+            pen.rectangle((left, top, left + width, top + height), fill=colour)
+            pen.text((left + 2, top), caption, "black", font)
+    return drawn

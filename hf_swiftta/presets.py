@@ -86,6 +86,7 @@ def _preset(name: str, task: Task, targets: Targets) -> dict[str, Any]:
     elif task.dense:
         fields |= {"gradient_momentum": 0.9, "variance_momentum": 0.999, "images_per_step": 1}
         fields |= {"learning_rate": 6e-5} if paper else {"schedule": "gap", "learning_rate": 3e-3, "settle_after": 800}
+        fields |= {"layer_norms": False} if task.network.findings.form.boxes and not paper else {}
     elif paper:
         fields |= _PAPER_VIT
     return fields | ({"separation": 0.3} if task.dense else {})
@@ -93,14 +94,13 @@ def _preset(name: str, task: Task, targets: Targets) -> dict[str, Any]:
 
 def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
     """Parts that must be off: each one's field, the value that is off, and why."""
-    network = task.network
+    network, boxes = task.network, task.network.findings.form.boxes
     if targets.statistics:
-        for name in ("equaliser", "prompts", "entropy_weight", "class_term", "checkpointing"):
+        for name in (*["equaliser"] * (not boxes), "prompts", "entropy_weight", "class_term", "checkpointing"):
             yield name, type(getattr(Settings, name))(), "a CNN's experts hold statistics and take no gradient"
     if task.dense:
-        yield "cfa", "off", "CFA pools frames that share one class, and a segmented frame has a class at every pixel"
+        yield "cfa", "off", f"CFA pools frames that share one class, and this model gives {task.answers}"
         yield "recentre", False, "it is for classifiers, whose head reads one vector an image"
-        yield "equaliser", False, "it is for classifiers whose patches do not overlap"
     elif not task.one_class:
         yield "cfa", "off", "CFA pools frames that share one class, and this head has a yes or a no for each label"
     if not task.one_class:
@@ -108,7 +108,9 @@ def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
             yield name, off, "with no one class an image, it learns from the alignment loss alone"
     if not network.head.has_slopes:
         yield "class_term", False, "how its logits depend on its features could not be measured"
-    if network.patch_projection is None:
+    if task.dense and not boxes:
+        yield "equaliser", False, "it is for detectors, and for classifiers whose patches do not overlap"
+    elif network.patch_projection is None and not boxes:
         yield "equaliser", False, "its first layer is no plain convolution over patches that do not overlap"
     if not network.prompted_blocks:
         yield "prompts", 0, "only ViT and DeiT take extra tokens, for which a grid has no place"
@@ -125,7 +127,9 @@ def _idle(task: Task, targets: Targets) -> Iterator[tuple[tuple[str, ...], str]]
         yield ("layer_norms", *_OF_GRADIENTS), "no gradient reaches a norm of it, as when it is quantised"
     if not task.one_class:
         yield _OF_CFA, "CFA needs one class an image"
-    if task.dense:
+    if task.network.findings.form.boxes:
+        yield ("head_module",), "it is a detector"
+    elif task.dense:
         yield ("multi_label", "head_module"), "it is a segmenter"
     elif not task.network.head.has_slopes:
         yield ("recentre",), "how its logits depend on its features could not be measured"

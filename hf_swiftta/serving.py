@@ -22,16 +22,16 @@ from .hooks import Taps
 from .media import processors
 from .media.clean import calibration_pixels
 from .media.footage import read_frames
-from .media.images import batched
+from .media.images import batched_inputs
 from .media.picture import Needs, Picture
 from .models.calling import unwrapped
-from .models.edits import Shift, edited_copy
+from .models.edits import Shift, change_pixels, edited_copy
 from .numerics import finite
 from .outputs import SwiTTAOutput
 from .routing.router import SOURCE
 from .state import Keeper, Mode, State
 from .tallies import Route
-from .tasks.base import Batch, rows_of
+from .tasks.base import Batch, Cut, rows_of
 
 _LOG = logging.getLogger("hf_swiftta")
 DEFAULT_STREAM = "default"
@@ -62,22 +62,28 @@ class Server:
     def needs(self) -> Needs:
         return processors.needs_of(self.processor, self.engine.network.channels)
 
-    def preprocess(self, image: Picture) -> Tensor:
+    def preprocess(self, image: Picture) -> Batch:
         if self.processor is None:
             raise ValueError(
                 "This wrapper has no image processor, so it takes only pixel_values. "
                 "Set model.image_processor, or pass image_processor= when you wrap the model."
             )
-        return processors.preprocess(self.processor, image, self.engine.network.channels)
+        return processors.inputs_of(self.processor, image, self.engine.network.channels)
 
-    def prepare(self, pixels: Tensor) -> Batch:
+    def _batches(self, images: Iterable[Batch], size: int) -> Iterator[Batch]:
+        """Some processors give a mask that their models have no use for."""
+        names = ("pixel_values", "pixel_mask") if self.engine.task.pads else ("pixel_values",)
+        wanted = ({name: image[name] for name in names if name in image} for image in images)
+        return map(self.prepare, batched_inputs(wanted, size))
+
+    def prepare(self, given: Batch) -> Batch:
         network, calibration = self.engine.network, self.keeper.state.calibration
         if network.model.training:
             network.model.eval()
         ends = processors.ends_of(self.processor, network.channels)
         if ends is None and calibration and calibration.exposure:
             ends = torch.stack([calibration.exposure.black, calibration.exposure.white])
-        return self.engine.task.inputs(pixels, self.processor, ends)
+        return self.engine.task.inputs(given, self.processor, ends)
 
     def calibrate(self, clean: Any, reset: bool, max_images: int, credit: str | None) -> None:
         with self.keeper.writing:
@@ -87,7 +93,7 @@ class Server:
                     "Pass reset=True to calibrate anew and lose them."
                 )
             images = calibration_pixels(clean, self.preprocess, self.needs, max_images)
-            batches = map(self.prepare, batched(images, self.engine.task.batch_size))
+            batches = self._batches(images, self.engine.task.batch_size)
             ends = processors.black_and_white(self.processor, self.engine.network.channels)
             calibration = replace(calibrate(self.engine, batches, ends), credit=credit)
             self.keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
@@ -96,33 +102,35 @@ class Server:
 
     @torch.compiler.disable
     @torch.inference_mode(False)
-    def call(self, pixel_values: Tensor, stream: Streams) -> SwiTTAOutput:
-        inputs = self.prepare(pixel_values)
-        return self._output(*self._serve([inputs], _streams(stream, len(pixel_values)), lambda _, row: row))
+    def call(self, given: Batch, stream: Streams) -> SwiTTAOutput:
+        inputs = self.prepare(given)
+        return self._output(*self._serve([inputs], _streams(stream, len(inputs["pixel_values"])), lambda _, row: row))
 
-    def call_compiled(self, pixel_values: Tensor, stream: Streams) -> SwiTTAOutput:
+    def call_compiled(self, given: Batch, stream: Streams) -> SwiTTAOutput:
         """The same under `torch.compile`, which can hold a frozen network: in two graphs, either side of the router."""
-        frames = self._frames_if_frozen(pixel_values)
+        frames = self._frames_if_frozen(given)
         if frames is None:
-            return self.call(pixel_values, stream)
+            return self.call(given, stream)
         with torch.no_grad():
-            plan, taps = self._attached(frames, self.engine.describer.look(frames.inputs))
+            plan, taps, inputs = self._attached(frames, self.engine.describer.look(frames.inputs))
             with taps:
-                outputs = self.engine.task.run(frames.inputs)
+                outputs = self.engine.task.run(inputs)
         return self._finished(frames, plan, outputs, stream)
 
     @torch.compiler.disable
-    def _frames_if_frozen(self, pixel_values: Tensor) -> Frames | None:
+    def _frames_if_frozen(self, given: Batch) -> Frames | None:
         if self.keeper.mode != "frozen":
             return None
-        return self.engine.frames(self.keeper.state.calibrated(), self.prepare(pixel_values))
+        frames = self.engine.frames(self.keeper.state.calibrated(), self.prepare(given))
+        return None if frames.padded else frames
 
     @torch.compiler.disable
-    def _attached(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps]:
+    def _attached(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps, Batch]:
         state, taps = self.keeper.state, Taps()
-        plan = self.engine.plan(state.calibrated(), state.bank, frames, hidden, learn=False)
+        descriptors = self.engine.describer.describe(frames.pixels, hidden)
+        plan = self.engine.plan(state.calibrated(), state.bank, frames, descriptors, learn=False)
         self.engine.attach(taps, plan, plan.groups[0])
-        return plan, taps
+        return plan, taps, self.engine.shown(plan, frames, plan.groups[0])
 
     @torch.compiler.disable
     @torch.inference_mode(False)
@@ -136,7 +144,7 @@ class Server:
         in_context = None if results is alone else torch.stack([row["logits"] for row in results])
         return self.engine.task.output(outputs, in_context, routes)
 
-    def predict(self, images: Any, stream: Streams, top_k: int, batch_size: int) -> list[Any]:
+    def predict(self, images: Any, stream: Streams, cut: Cut, batch_size: int) -> list[Any]:
         task = self.engine.task
         names = _streams(stream, len(stream) if isinstance(stream, Sequence) and not isinstance(stream, str) else 1)
         # These grow with the frames, since only reading tells how many a file has.
@@ -144,7 +152,7 @@ class Server:
         places: list[tuple[str, int, float | None]] = []
         streams: list[str] = []
 
-        def pixels() -> Iterator[Tensor]:
+        def pixels() -> Iterator[Batch]:
             for frame, name in zip(read_frames(images, self.needs), itertools.cycle(names or [DEFAULT_STREAM])):
                 sizes.append(frame.size)
                 places.append((frame.source, frame.number, frame.seconds))
@@ -154,10 +162,10 @@ class Server:
                 raise ValueError("predict() got no images.")
             _streams(stream, len(sizes))
 
-        batches = map(self.prepare, batched(pixels(), batch_size))
+        batches = self._batches(pixels(), batch_size)
         results, _, routes = self._serve(batches, streams, lambda index, row: task.keep(row, sizes[index]))
         return [
-            task.result(kept, route, top_k)._placed(*place)
+            task.result(kept, route, cut)._placed(*place)
             for kept, route, place in zip(results, routes, places, strict=True)
         ]
 
@@ -226,9 +234,9 @@ class Server:
             if expert.course.rollbacks > earlier.course.rollbacks:
                 _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
             if now.fault and not was.fault:
-                _LOG.warning("Expert %d was withdrawn: %s", expert_id, now.alarm(self.engine.task.classes))
+                _LOG.warning("Expert %d was withdrawn: %s", expert_id, now.alarm(self.engine.task.verdicts))
             elif now.only_answer not in (None, was.only_answer):
-                _LOG.warning("Expert %d: %s", expert_id, now.alarm(self.engine.task.classes))
+                _LOG.warning("Expert %d: %s", expert_id, now.alarm(self.engine.task.verdicts))
             if was.fault and not now.fault:
                 _LOG.info("Expert %d serves again.", expert_id)
 
@@ -236,7 +244,7 @@ class Server:
 
     @property
     def experts(self) -> tuple[ExpertSummary, ...]:
-        return self.keeper.state.bank.summaries(self.engine.task.classes)
+        return self.keeper.state.bank.summaries(self.engine.task.verdicts)
 
     @torch.inference_mode(False)
     def change(self, change: Callable[[State], State], engine: Engine | None = None) -> None:
@@ -266,11 +274,19 @@ class Server:
             )
         exposure = state.calibrated().exposure
         if exposure and self.engine.settings.exposure and state.bank.domains.lifted(expert_id):
-            exported.register_forward_pre_hook(exposure.hook, with_kwargs=True)
+            change_pixels(exported, exposure.correct)
             warnings.warn(
                 f"Expert {expert_id} serves dark or faint frames, each of which is first corrected. No weights can do "
                 "that, so this copy does it in a hook, which save_pretrained leaves out. For an expert that is "
                 "weights alone, learn the bank with exposure=False.",
+                stacklevel=5,
+            )
+        if image_filter := self.engine.filter_of(state.calibrated(), state.bank.get(expert_id)):
+            change_pixels(exported, image_filter)
+            warnings.warn(
+                f"Expert {expert_id} filters each image first. No weights can do that, so this copy does it in a hook, "
+                "which save_pretrained leaves out. For an expert that is weights alone, learn the bank with "
+                "equaliser=False.",
                 stacklevel=5,
             )
         return exported.requires_grad_()

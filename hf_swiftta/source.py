@@ -27,6 +27,7 @@ class Calibration:
     answer: int | None = None  # the class that nearly all get, if there is one
     exposure: Exposure | None = None
     head: Tensor | None = None  # the mean reading of the head
+    spectrum: Tensor | None = None  # the mean spectrum of a detector's images
     few_scenes: bool = False  # whether the images were mostly repeats, as a fixed camera's are
 
     def same_as(self, other: Calibration) -> bool:

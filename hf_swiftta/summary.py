@@ -14,6 +14,7 @@ def facts(server: Server) -> dict[str, Any]:
     network, targets, settings = engine.network, engine.targets, engine.settings
     names = {module: name for name, module in network.model.named_modules()}
     norms = sorted(targets.norms.values(), key=lambda norm: norm.depth or 0)
+    reads_features = getattr(engine.describer, "features", True)
     stages = {
         "exposure": settings.exposure,
         "equaliser": settings.equaliser,
@@ -32,7 +33,7 @@ def facts(server: Server) -> dict[str, Any]:
         "answer": engine.task.answers,
         "norms": dict(Counter(type(norm.module).__name__ for norm in network.norms.values() if norm.depth is not None)),
         "target_modules": [names[norm.module] for norm in norms],
-        "router_module": names[network.norms[targets.route].module] if targets.route else None,
+        "router_module": names[network.norms[targets.route].module] if targets.route and reads_features else None,
         "head_modules": [names[point.module] for point in network.head.points],
         "features": network.head.width,
         "stages": [name for name, on in stages.items() if on],

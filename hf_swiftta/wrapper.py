@@ -7,6 +7,7 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +25,11 @@ from .hub.binding import Binding
 from .media import processors
 from .media.batches import frame_batches
 from .media.footage import ImageLike
-from .outputs import Classification, Segmentation, SwiTTAOutput
+from .outputs import Classification, Detection, Segmentation, SwiTTAOutput
 from .serving import DEFAULT_STREAM, Server, Streams
 from .state import Keeper, Mode, State, checked_mode
+from .tasks.base import Cut
+from .tasks.detection import THRESHOLD
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
@@ -35,7 +38,7 @@ MAX_CALIBRATION_IMAGES = 4096
 
 
 class SwiTTAWrapper(nn.Module):
-    """Test-time adaptation around an image classifier or a semantic segmenter.
+    """Test-time adaptation around an image classifier, a semantic segmenter or an object detector.
 
     Calling it predicts, then learns. A call either completes or changes nothing, and calls from
     several threads are safe. The base model is frozen and put in eval mode; its weights never change.
@@ -157,16 +160,20 @@ class SwiTTAWrapper(nn.Module):
             checked_name("credit", credit, 2000)
         self._server.calibrate(clean, reset, max_images, credit)
 
-    def forward(self, pixel_values: Tensor, *, stream: Streams = None) -> SwiTTAOutput:
+    def forward(
+        self, pixel_values: Tensor, pixel_mask: Tensor | None = None, *, stream: Streams = None
+    ) -> SwiTTAOutput:
         """Predict, then learn.
 
         Args:
             pixel_values: (images, channels, height, width), from the image processor, in the order seen.
+            pixel_mask: For a detector, (images, height, width): 1 on each image and 0 on its padding.
             stream: A name, or one an image. Each name has its own CFA context; all share the bank.
         """
+        given = {"pixel_values": pixel_values, **({} if pixel_mask is None else {"pixel_mask": pixel_mask})}
         if torch.compiler.is_compiling():
-            return self._server.call_compiled(pixel_values, stream)
-        return self._server.call(pixel_values, stream)
+            return self._server.call_compiled(given, stream)
+        return self._server.call(given, stream)
 
     @torch.compiler.disable
     @torch.inference_mode(False)
@@ -177,23 +184,30 @@ class SwiTTAWrapper(nn.Module):
         stream: Streams = None,
         top_k: int = 5,
         batch_size: int | None = None,
-    ) -> list[Classification] | list[Segmentation]:
+        threshold: float = THRESHOLD,
+    ) -> list[Classification] | list[Segmentation] | list[Detection]:
         """Predict, then learn, from images. Returns a list with one result a frame.
 
         Args:
             images: A PIL image, an RGB array, a file or its bytes, a video or a folder; or several, in the order seen.
             stream: A name, or one a frame.
             top_k: How many classes a classifier lists.
-            batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
+            batch_size: Images a pass. By default 16 for a classifier, and otherwise 1.
+            threshold: A detector lists the boxes whose score is above it.
         """
         batch_size = self._server.engine.task.batch_size if batch_size is None else batch_size
-        _check_count("top_k", top_k)
         _check_count("batch_size", batch_size)
-        return self._server.predict(images, stream, top_k, batch_size)
+        return self._server.predict(images, stream, _cut(top_k, threshold), batch_size)
 
     def predict_stream(
-        self, source: Any, *, stream: str | None = None, top_k: int = 5, batch_size: int | None = None
-    ) -> Generator[Classification | Segmentation, None, None]:
+        self,
+        source: Any,
+        *,
+        stream: str | None = None,
+        top_k: int = 5,
+        batch_size: int | None = None,
+        threshold: float = THRESHOLD,
+    ) -> Generator[Classification | Segmentation | Detection, None, None]:
         """As `predict`, but it yields one result a frame, reads only as far as is asked, and keeps nothing.
 
         What cannot be read draws a warning, and is passed over. A live source is reconnected if it is lost, and its
@@ -204,16 +218,17 @@ class SwiTTAWrapper(nn.Module):
             stream: The name of its CFA context.
             top_k: How many classes a classifier lists.
             batch_size: Frames a pass. By default as in `predict`, but no frame waits for the next to arrive.
+            threshold: A detector lists the boxes whose score is above it.
         """
-        _check_count("top_k", top_k)
+        cut = _cut(top_k, threshold)
         _check_count("batch_size", 1 if batch_size is None else batch_size)
         name = checked_name("A stream's name", DEFAULT_STREAM if stream is None else stream)
         batches = frame_batches(source, self._server.needs, batch_size, self._server.engine.task.batch_size)
 
-        def results() -> Generator[Classification | Segmentation, None, None]:
+        def results() -> Generator[Classification | Segmentation | Detection, None, None]:
             with closing(batches):
                 for batch in batches:
-                    yield from self.predict(batch, stream=name, top_k=top_k, batch_size=len(batch))
+                    yield from self.predict(batch, stream=name, batch_size=len(batch), **cut._asdict())
 
         return results()
 
@@ -233,12 +248,13 @@ class SwiTTAWrapper(nn.Module):
 
         Args:
             data: A folder of `<class>/` or `<domain>/<class>/` folders, a CSV of files and labels, a
-                `datasets.Dataset`, or for a segmenter a folder that holds `images/` and `masks/`.
+                `datasets.Dataset`; for a segmenter, a folder that holds `images/` and `masks/`; for a detector, a
+                COCO JSON file or a folder that holds one.
             masks: The folder of masks, if `data` is a folder of images alone.
             twins: With no labels: a folder with a clean twin of each image, whose unadapted answer counts as right.
             order: `"shuffled"`, `"given"`, or `"runs"` of one class. A clip's frames stay together.
             seeds: One run for each, in an order of its own.
-            batch_size: Images a pass. By default 16 for a classifier and 1 for a segmenter.
+            batch_size: Images a pass. By default 16 for a classifier, and otherwise 1.
         """
         return evaluate(self, data, masks=masks, twins=twins, order=order, seeds=seeds, batch_size=batch_size).results
 
@@ -314,7 +330,7 @@ class SwiTTAWrapper(nn.Module):
     def export_expert(self, expert_id: int) -> Any:
         """A plain copy of the base model with one expert folded in. It has no router and no CFA.
 
-        If the expert's frames are dark or faint, the copy corrects their exposure in a hook, which is not saved.
+        What acts on pixels, the exposure of dark frames and a detector's equaliser, is a hook, which is not saved.
         """
         return self._server.export(self.model, expert_id)
 
@@ -443,7 +459,7 @@ class SwiTTAWrapper(nn.Module):
 
     @property
     def task(self) -> str:
-        """`"image-classification"` or `"image-segmentation"`, as `transformers.pipeline` names them."""
+        """`"image-classification"`, `"image-segmentation"` or `"object-detection"`, as pipelines name them."""
         return self._server.engine.task.name
 
     @property
@@ -470,6 +486,13 @@ class SwiTTAWrapper(nn.Module):
 def _not_about_us(record: logging.LogRecord) -> bool:
     """`transformers.pipeline` works with the wrapper, but logs an error for any class that is not on its list."""
     return not str(record.msg).startswith("The model 'SwiTTAWrapper' is not supported for ")
+
+
+def _cut(top_k: int, threshold: float) -> Cut:
+    _check_count("top_k", top_k)
+    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be a number from 0 to 1, got {threshold!r}.")
+    return Cut(top_k, float(threshold))
 
 
 def _check_count(name: str, value: int, most: int | None = None) -> None:

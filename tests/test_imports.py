@@ -23,7 +23,7 @@ LAYERS = (
     "routing",
     "models",
     "media",
-    "_version arguments config hooks numerics objective outputs palette spectrum statistics",
+    "_version arguments config hooks numerics objective outputs padding palette spectrum statistics",
 )
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 PATHS = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "hf_swiftta").rglob("*.py")}

@@ -17,6 +17,7 @@ import transformers
 from PIL import Image
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.benchmark.studies.miniatures import as_if_trained, miniature
 from hf_swiftta.models.form import tensor_in
 from hf_swiftta.palette import CITYSCAPES
 
@@ -92,6 +93,19 @@ def cnn(kind, labels):
                 norm.bias.normal_(std=0.1)
         model(clean(100))
     return model
+
+
+DETECTORS = {"detr": "Detr", "conditional": "ConditionalDetr", "yolos": "Yolos", "rt_detr": "RTDetr"}
+
+
+def detector(kind="detr"):
+    return as_if_trained(*miniature(f"{DETECTORS[kind]}ForObjectDetection"))
+
+
+def detector_processor(kind="detr", **changes):
+    size = {"height": 64, "width": 64} if kind == "rt_detr" else {"shortest_edge": 64, "longest_edge": 128}
+    settings = {"size": size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_normalize": True}
+    return getattr(transformers, f"{DETECTORS[kind]}ImageProcessorPil")(**settings | changes)
 
 
 def logits_of(model, pixels):

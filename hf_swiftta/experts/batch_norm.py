@@ -154,7 +154,7 @@ class BatchNormLearner(Learner):
         for norm, factor, after, before in zip(self.norms.values(), *parts, strict=True):
             if pupils:
                 norm.inlet.tap(taps, partial(_keep, seen, norm.module, len(ids)))
-            if type(norm.module).forward is nn.BatchNorm2d.forward:
+            if norm.bare:
                 norm.outlet.tap(taps, partial(_move_output, norm.outlet, factor, after))
             else:  # such as timm's, whose output has been through an activation
                 norm.inlet.tap(taps, partial(_move_input, norm.inlet, factor, before))

@@ -40,6 +40,7 @@ class Expert:
     score: float | None = None  # the running mean of its top scores
     standing: Standing = field(default_factory=Standing)
     offset: Offset | None = None  # of the head's input, once it has been measured
+    spectrum: Tensor | None = None  # likewise of a detector's images, less the source's
     marks: Tensor = field(default_factory=lessons.none)  # of the images that it has learnt from
 
     def news_to(self, other: Expert) -> int:
@@ -52,6 +53,8 @@ class Expert:
         if 0 < share < 1:
             offset = self.offset.blend(other.offset, share) if self.offset and other.offset else None
             result = replace(learner.blend(self, other, share), offset=offset or self.offset or other.offset)
+            if spectra := [expert.spectrum for expert in (self, other) if expert.spectrum is not None]:
+                result = replace(result, spectrum=spectra[0].lerp(spectra[-1], share))
         names = dict.fromkeys(part for expert in (self, other) if expert.name for part in expert.name.split(_AND))
         return replace(
             result,

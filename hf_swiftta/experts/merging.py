@@ -68,7 +68,8 @@ def _partners(own: Bank, other: Bank, router: Router) -> dict[int, int]:
 
 
 def _alike(first: Expert, second: Expert) -> bool:
-    return all(torch.equal(tensor, second.tensors[name]) for name, tensor in first.tensors.items())
+    pairs = [(first.spectrum, second.spectrum), *((own, second.tensors[name]) for name, own in first.tensors.items())]
+    return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
 
 
 def _share(ours: Expert, theirs: Expert) -> float:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import cfa
 from ..engine import Engine
-from ..experts import lessons
+from ..experts import image_filter, lessons
 from ..experts.bank import Bank
 from ..experts.course import Course
 from ..experts.head import Offset
@@ -100,6 +100,7 @@ def encode(
         "source.pictures": torch.tensor(calibration.pictures),
         **(_under("source.exposure", vars(calibration.exposure)) if calibration.exposure else {}),
         **({} if calibration.head is None else {"source.head": calibration.head}),
+        **({} if calibration.spectrum is None else {"source.spectrum": calibration.spectrum}),
     }
     resume = {"router.recent": domains.recent, "router.recent_distances": domains.recent_distances}
     resume |= {**_under("router.scenes", vars(domains.scenes)), "router.scores": torch.tensor(domains.scores)}
@@ -112,6 +113,7 @@ def encode(
         standing, offset = dict(vars(expert.standing)), expert.offset
         resume |= _under(f"standing.{expert_id}", {name: standing.pop(name) for name in _EVIDENCE})
         tensors |= {f"experts.{expert_id}.offset": offset.mean} if offset else {}
+        tensors |= {} if expert.spectrum is None else {f"experts.{expert_id}.spectrum": expert.spectrum}
         records.append(
             ExpertRecord(
                 id=expert_id,
@@ -195,6 +197,9 @@ class _Shelf:
             raise damaged(self.where, f"{name} holds NaN or infinite values")
         return tensor.clone()  # into aligned memory of its own, on which the last bit of a sum can depend
 
+    def take_any(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
+        return self.take(name, shape) if name in self.tensors else None
+
     def take_like(self, prefix: str, template: Tensors) -> dict[str, Tensor]:
         return {name: self.take(f"{prefix}.{name}", tuple(t.shape), t.dtype) for name, t in template.items()}
 
@@ -242,6 +247,7 @@ def decode(package: Package, engine: Engine) -> State:
             course=Course(**record.course.model_dump()),
             standing=Standing(**record.standing.model_dump()),
             offset=offset,
+            spectrum=shelf.take_any(f"experts.{record.id}.spectrum", _spectrum_shape(engine)),
             marks=shelf.take_rows(f"experts.{record.id}.marks", lessons.none(), lessons.KEPT),
             **{name: getattr(record, name) for name in _RECORDED},
         )
@@ -281,8 +287,13 @@ def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibrati
         source={name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()},
         pictures=bool(shelf.take("source.pictures", (), torch.bool)),
         exposure=exposure,
-        head=shelf.take("source.head", engine.head.shape) if "source.head" in shelf.tensors else None,
+        head=shelf.take_any("source.head", engine.head.shape),
+        spectrum=shelf.take_any("source.spectrum", _spectrum_shape(engine)),
     )
+
+
+def _spectrum_shape(engine: Engine) -> tuple[int, ...]:
+    return engine.network.channels, image_filter.SIDE, image_filter.SIDE
 
 
 def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> State:

@@ -101,8 +101,9 @@ class Place:
             architecture = next((name for name, own in architectures().items() if own == kind), str(kind))
         if architecture not in architectures():
             raise ValueError(
-                f"{self.name}: {architecture} is not supported, since it is none of transformers' image classifiers or "
-                "semantic segmenters. Build the model with its head yourself, and pass it to SwiTTAWrapper()."
+                f"{self.name}: {architecture} is not supported, since it is none of transformers' image classifiers, "
+                "semantic segmenters or detectors. Build the model with its head yourself, and pass it to "
+                "SwiTTAWrapper()."
             )
         if any("attn_implementation" in key and "/" in str(value) for key, value in config.items()):
             options = {"attn_implementation": None, **options}  # that names a kernel on the Hub, which is code

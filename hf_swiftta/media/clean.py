@@ -18,9 +18,11 @@ from .footage import is_single, pictures_in, read_frames
 from .images import spread
 from .picture import Needs, Picture
 
+Inputs = Mapping[str, Tensor]  # one image's `pixel_values`, and any `pixel_mask`
 
-def calibration_pixels(clean: Any, convert: Callable[[Picture], Tensor], needs: Needs, most: int) -> Iterator[Tensor]:
-    """Single images, (channels, height, width), from anything that `calibrate` takes."""
+
+def calibration_pixels(clean: Any, convert: Callable[[Picture], Inputs], needs: Needs, most: int) -> Iterator[Inputs]:
+    """Single images, from anything that `calibrate` takes."""
     if isinstance(clean, (str, os.PathLike)):
         path = Path(clean).expanduser()
         if not path.exists():
@@ -38,10 +40,11 @@ def calibration_pixels(clean: Any, convert: Callable[[Picture], Tensor], needs: 
             f"Calibration takes a folder, a video, images, a Dataset or pixel batches, got {type(clean).__name__}."
         )
     images = (image for item in clean for image in _images(item, needs, share))
-    return (image if isinstance(image, Tensor) else convert(image) for image in itertools.islice(images, most))
+    return (convert(image) if isinstance(image, Picture) else image for image in itertools.islice(images, most))
 
 
-def _images(item: Any, needs: Needs, share: int) -> Iterable[Tensor | Picture]:
+def _images(item: Any, needs: Needs, share: int) -> Iterable[Inputs | Picture]:
+    masks = item.get("pixel_mask") if isinstance(item, Mapping) else None
     if isinstance(item, Mapping):  # a Dataset's row, or a processor's output
         key = next((key for key in ("pixel_values", "image", "img") if key in item), None)
         if key is None:
@@ -52,7 +55,12 @@ def _images(item: Any, needs: Needs, share: int) -> Iterable[Tensor | Picture]:
     elif isinstance(item, (tuple, list)) and item and not _is_batch(item):  # (image, label)
         item = item[0]
     if isinstance(item, Tensor):
-        return item if item.ndim == 4 else [item]
+        inputs = {"pixel_values": item, **({} if masks is None else {"pixel_mask": torch.as_tensor(masks)})}
+        if item.ndim != 4:
+            return [inputs]
+        if masks is not None and len(masks) != len(item):
+            raise ValueError(f"pixel_mask has {len(masks)} rows for {len(item)} images.")
+        return ({name: tensor[row] for name, tensor in inputs.items()} for row in range(len(item)))
     content = Path(item).expanduser() if isinstance(item, (str, os.PathLike)) else item
     if isinstance(content, bytes) or (isinstance(content, Path) and not content.is_dir()):
         reader = reader_for(content)

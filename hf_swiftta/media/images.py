@@ -6,7 +6,7 @@ import base64
 import io
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -59,6 +59,11 @@ def spread(items: Sequence[T], most: int) -> Iterator[T]:
 
 def batched(images: Iterable[Tensor], size: int) -> Iterator[Tensor]:
     """Stack neighbouring images of one shape, `size` at most."""
-    for _, alike in itertools.groupby(images, key=lambda image: image.shape):
+    return (batch[""] for batch in batched_inputs(({"": image} for image in images), size))
+
+
+def batched_inputs(images: Iterable[Mapping[str, Tensor]], size: int) -> Iterator[dict[str, Tensor]]:
+    """The same, for images that each have several tensors."""
+    for _, alike in itertools.groupby(images, key=lambda image: {name: own.shape for name, own in image.items()}):
         while batch := list(itertools.islice(alike, size)):
-            yield torch.stack(batch)
+            yield {name: torch.stack([image[name] for image in batch]) for name in batch[0]}

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..padding import windows
 from .footage import picture_of
 from .picture import Needs, Picture, changed
 from .scale import BYTE
@@ -43,17 +44,23 @@ def _white(processor: Any) -> float:
 
 def preprocess(processor: Any, image: Picture | Image.Image, channels: int = 3) -> Tensor:
     """An image as the processor's pixels, (channels, height, width)."""
+    return inputs_of(processor, image, channels)["pixel_values"]
+
+
+def inputs_of(processor: Any, image: Picture | Image.Image, channels: int) -> dict[str, Tensor]:
+    """The same, with the `pixel_mask` of a processor that gives one."""
     return _processed(processor, picture_of(image, needs_of(processor, channels)).values)
 
 
-def _processed(processor: Any, values: np.ndarray) -> Tensor:
+def _processed(processor: Any, values: np.ndarray) -> dict[str, Tensor]:
     bands, changes = values.shape[2], {}
     if getattr(processor, "do_convert_rgb", False) and (bands != 3 or values.dtype != np.uint8):
         changes["do_convert_rgb"] = False
     if bands > 4 or values.dtype != np.uint8:  # more than the processor's own resizing can carry
         values, changes["do_resize"] = _resized_finely(processor, values).astype(np.float32), False
     # The layout is stated, since the processor would take an image 1 or 3 pixels high for channels-first.
-    return processor(values, input_data_format="channels_last", return_tensors="pt", **changes)["pixel_values"][0]
+    made = processor(values, input_data_format="channels_last", return_tensors="pt", **changes)
+    return {name: made[name][0] for name in ("pixel_values", "pixel_mask") if name in made}
 
 
 def _resized_finely(processor: Any, values: np.ndarray) -> np.ndarray:
@@ -83,7 +90,9 @@ def black_and_white(processor: Any, channels: int) -> Tensor | None:
         _processed(processor, np.full((64, 64, channels), value, np.uint8 if white == BYTE else np.float32))
         for value in (0, white)
     ]
-    return torch.stack([pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2] for pixels in made]).float()
+    (window,) = windows({name: tensor[None] for name, tensor in made[0].items()})
+    images = [own["pixel_values"][window[1:]] for own in made]
+    return torch.stack([pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2] for pixels in images]).float()
 
 
 def ends_of(processor: Any, channels: int) -> Tensor | None:

@@ -60,12 +60,13 @@ class Caller:
         forwards = [vars(cls)["forward"] for cls in type(model).__mro__ if passes_on and "forward" in vars(cls)]
         taken = {*own, *(name for forward in forwards for name in inspect.signature(forward).parameters)}
         self.by_name, self.interpolates = "pixel_values" in taken, "interpolate_pos_encoding" in taken
+        self.masks = "pixel_mask" in taken
         self.required = {
             name: value for name, value in _USUAL.items() if name in own and own[name].default is own[name].empty
         }
 
-    def __call__(self, pixel_values: Tensor, **more: Any) -> Any:
-        more = self.required | more
+    def __call__(self, pixel_values: Tensor, pixel_mask: Tensor | None = None, **more: Any) -> Any:
+        more = self.required | more | ({"pixel_mask": pixel_mask} if self.masks and pixel_mask is not None else {})
         if self.interpolates and tuple(pixel_values.shape[2:]) != self.native_size:
             more["interpolate_pos_encoding"] = True
         pixel_values = pixel_values.clone() if self.writes_to_pixels else pixel_values

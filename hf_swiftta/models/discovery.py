@@ -19,7 +19,7 @@ from .network import Findings, Network
 from .norms import norms_in
 from .points import Point
 from .segformer import SegFormer
-from .tracing import IMAGES, MISFIT, USUAL_SIDES, Call, Trace, reached_by_gradient, trace
+from .tracing import IMAGES, MISFIT, USUAL_SIDES, Call, Trace, reached_by_gradient, tolerances, trace
 from .vit import ViT
 
 DECLARED: dict[str, type[Network]] = {
@@ -30,7 +30,7 @@ DECLARED: dict[str, type[Network]] = {
 }
 SUPPORTED = (
     "A model must take a batch of images, and return logits of shape (images, classes) or "
-    "(images, classes, height, width)."
+    "(images, classes, height, width); or, as a detector, logits and pred_boxes with a row for each query."
 )
 Size = tuple[int, int]
 
@@ -95,7 +95,7 @@ def _thaw(model: nn.Module) -> None:
 
 def _findings(caller: Caller, architecture: str, seen: Trace, named: nn.Module | None) -> Findings:
     answer, segments = seen.answer, architecture.endswith("ForSemanticSegmentation")
-    form = None if answer is None else Form.of(answer, seen.pixels, seen.last_weighted, segments)
+    form = None if answer is None else Form.of(answer, seen.boxes, seen.pixels, seen.last_weighted, segments)
     if form is None:
         got = "no logits" if answer is None else f"{answer.dtype} of shape {tuple(answer.shape)}"
         raise TypeError(f"{architecture} is not supported: it returns {got}. {SUPPORTED}")
@@ -107,8 +107,9 @@ def _findings(caller: Caller, architecture: str, seen: Trace, named: nn.Module |
         norms=norms,
         differentiable=frozenset(reached_by_gradient(caller, seen.pixels, learnable) if learnable else ()),
         head=head_in(caller, seen, form, [norm for norm in norms.values() if norm.depth is not None], named),
-        patch_projection=_patch_projection(seen.calls),
+        patch_projection=None if form.boxes else _patch_projection(seen.calls),
         size=(seen.pixels.shape[2], seen.pixels.shape[3]),
+        **(tolerances(caller, seen.pixels) if form.boxes else {}),
     )
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .. import hooks
+from ..padding import pasted, windows
 from .points import Point, on_first, on_values
 
 
@@ -42,6 +44,20 @@ def edited_copy(model: nn.Module, edits: Iterable[Edit]) -> Any:
             add = point.module.register_forward_hook if point.after else point.module.register_forward_pre_hook
             add(partial(_shifted, point, edit.values))
     return edited
+
+
+def change_pixels(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Make the model pass its images through `change` first, without their padding."""
+    model.register_forward_pre_hook(partial(_changed, change), with_kwargs=True)
+
+
+def _changed(
+    change: Callable[[Tensor], Tensor], model: nn.Module, arguments: hooks.Arguments, keywords: dict[str, Any]
+) -> tuple[Any, Any]:
+    given = dict(zip(inspect.signature(model.forward).parameters, arguments, strict=False)) | keywords
+    pixels = arguments[0] if arguments else keywords["pixel_values"]
+    pixels = pasted(pixels, [(window, change(pixels[window])) for window in windows(given)])
+    return ((pixels, *arguments[1:]), keywords) if arguments else ((), keywords | {"pixel_values": pixels})
 
 
 def _shifted(point: Point, values: Tensor, _: nn.Module, arguments: hooks.Arguments, output: Any = None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-_NAMES = ("logits", "logits_per_image", "out")  # transformers', CLIP's and torchvision's
+_NAMES = ("logits", "logits_per_image", "out", "pred_logits")  # transformers', CLIP's, torchvision's and DETR's own
 
 
 def tensor_in(output: Any) -> Tensor | None:
@@ -24,16 +24,25 @@ def tensor_in(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) else None
 
 
+def boxes_in(output: Any) -> Any:
+    """A detector's centres and sides, as shares of the image: (images, queries, 4). None for any other model."""
+    return output.get("pred_boxes") if isinstance(output, Mapping) else getattr(output, "pred_boxes", None)
+
+
 @dataclass(frozen=True)
 class Form:
-    outputs: int  # an image, or a pixel
-    axes: int = 2  # of the model's own tensor. With 1 or 3, it has squeezed its one output's away
-    dense: bool = False  # whether it answers for each pixel
+    outputs: int  # an image, a pixel or a box
+    axes: int = 2  # of the model's own tensor. With 1 or 3 and no boxes, it has squeezed its one output's away
+    dense: bool = False  # whether it answers for each pixel or box
     squashed: Literal["sigmoid", "softmax"] | None = None  # if it gives probabilities
+    boxes: bool = False  # whether it is a detector
 
     @classmethod
-    def of(cls, answer: Tensor, pixels: Tensor, before: Tensor | None, segments: bool) -> Form | None:
+    def of(cls, answer: Tensor, boxes: Any, pixels: Tensor, before: Tensor | None, segments: bool) -> Form | None:
         """From a pass. `before` is the output of the last layer with weights. None if it is no task of ours."""
+        if isinstance(boxes, Tensor):
+            fits = answer.ndim == 3 and boxes.shape == (*answer.shape[:2], 4)
+            return cls(answer.shape[2], 3, dense=True, boxes=True) if fits else None
         same_shape = answer.ndim == 3 and answer.shape[1] * pixels.shape[3] == answer.shape[2] * pixels.shape[2]
         if not answer.is_floating_point() or not (answer.ndim in (1, 2, 4) or same_shape):
             return None
@@ -53,7 +62,9 @@ class Form:
         return answer[None] if answer is not None and answer.ndim == self.axes - 1 else answer
 
     def logits(self, own: Tensor) -> Tensor:
-        """(images, outputs), or (images, outputs, height, width)."""
+        """(images, outputs), (images, outputs, height, width) or (images, outputs, queries)."""
+        if self.boxes:
+            return own.transpose(1, 2)
         logits = own[:, None] if self.axes % 2 else own if self.dense or self.axes == 2 else own.flatten(1)
         if self.squashed == "sigmoid":
             return logits.float().logit(1e-7)

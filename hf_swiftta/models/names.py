@@ -38,10 +38,14 @@ def module_named(model: nn.Module, field: str, name: str) -> nn.Module:
 
 @cache
 def architectures() -> dict[str, str]:
-    """transformers' image classifiers and semantic segmenters, each with its `model_type`."""
+    """transformers' image classifiers, semantic segmenters and detectors, each with its `model_type`."""
     from transformers.models.auto import modeling_auto as auto
 
-    tables = (auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES)
+    tables = (
+        auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+        auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES,
+        auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
+    )
     return {
         name: model_type
         for table in tables

@@ -33,6 +33,8 @@ class Findings:
     head: Head
     patch_projection: nn.Conv2d | None  # a first layer whose patches do not overlap
     size: tuple[int, int] | None  # at which it was traced. None if it took no size that was tried
+    any_size: bool = False  # whether a detector takes sides that nothing divides
+    heeds_mask: bool = False  # whether a detector's answer depends on its `pixel_mask`
 
 
 class Network:
@@ -59,12 +61,11 @@ class Network:
     def dtype(self) -> torch.dtype:
         return first_weight(self.model).dtype
 
-    @property
-    def labels(self) -> Mapping[int, str]:
-        """The config's names, if it has one for each output and no more. Otherwise the outputs' numbers."""
+    def names(self, classes: int) -> Mapping[int, str]:
+        """The config's, if it has one for each class and no more. Otherwise the classes' numbers."""
         named = getattr(getattr(self.model, "config", None), "id2label", None) or {}
-        fits = len(named) == self.outputs and all(index in named for index in range(self.outputs))
-        return named if fits else {index: str(index) for index in range(self.outputs)}
+        fits = len(named) == classes and all(index in named for index in range(classes))
+        return named if fits else {index: str(index) for index in range(classes)}
 
     def __call__(self, pixel_values: Tensor, **more: Any) -> Any:
         try:

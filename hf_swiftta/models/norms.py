@@ -25,6 +25,7 @@ class Norm:
     depth: int | None  # its place in the pass, if it runs
     spatial: bool = True  # whether it sees an image, at several positions
     running: bool = False  # whether it normalises by stored statistics, as BatchNorm does
+    bare: bool = False  # whether one with stored statistics is an affine map, with no activation inside it
     weight_name: str = "weight"
     bias_name: str = "bias"
     weight_offset: float = 0.0  # some store their weight less 1
@@ -85,7 +86,23 @@ def _keeps_statistics(module: nn.Module) -> bool:
 def _batch_norm(module: Any, depth: int | None = None, flow: Flow | None = None) -> Norm:
     inlet = Point(module, False, len(module.running_mean), 1)
     spatial = flow is None or flow.shape != (IMAGES, inlet.channels)
-    return Norm(inlet, replace(inlet, after=True), depth, spatial, running=True)
+    return Norm(inlet, replace(inlet, after=True), depth, spatial, running=True, bare=_is_bare(module, flow))
+
+
+@torch.no_grad()
+def _is_bare(module: Any, flow: Flow | None) -> bool:
+    if type(module).forward is nn.BatchNorm2d.forward or flow is None:
+        return type(module).forward is nn.BatchNorm2d.forward
+    twin = copy.deepcopy(module).to("cpu", torch.float32).eval()
+    steps = torch.tensor([-1e3, 0, 1e3], device="cpu").view(3, *[1] * (len(flow.shape) - 1))
+    try:
+        low, middle, high = twin.forward(steps.repeat(1, flow.shape[1], *[1] * (len(flow.shape) - 2))).flatten(1)
+    except (*MISFIT, TypeError):
+        return False
+    weight, bias = Norm(point := Point(twin, False, len(low), 1), point, None).affine()
+    slope = weight / (twin.running_var + getattr(twin, "eps", 1e-5)).sqrt()
+    expected = (steps.view(3, 1) - twin.running_mean) * slope + bias
+    return torch.allclose(torch.stack([low, middle, high]), expected, rtol=1e-3, atol=1e-3)
 
 
 def _affine_norm(module: nn.Module, depth: int, flow: Flow) -> Norm | None:
@@ -105,9 +122,8 @@ def _affine_norm(module: nn.Module, depth: int, flow: Flow) -> Norm | None:
     child, axis, offset = found
     inlet = Point(module, False, width, axis, flow.image_axis)
     outlet = replace(inlet, module=module.get_submodule(child), after=not child)
-    return Norm(
-        inlet, outlet, depth, flow.varies and flow.vectors is None, False, names[0], (names[1:] or [""])[0], offset
-    )
+    spatial, bias = flow.varies and flow.vectors is None, (names[1:] or [""])[0]
+    return Norm(inlet, outlet, depth, spatial, weight_name=names[0], bias_name=bias, weight_offset=offset)
 
 
 @torch.no_grad()

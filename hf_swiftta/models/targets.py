@@ -14,6 +14,7 @@ from .norms import Norm
 
 # How far in, as a share of the norms. Earlier BatchNorms do better left alone, and a backward pass ends sooner.
 FIRST_STATISTICS, FIRST_DELTAS = 10, 4
+FIRST_OF_A_DETECTOR = 5  # its equaliser has done the early statistics' work
 ROUTE = 10  # likewise. An equaliser makes this a pass of its own, so it is short
 
 
@@ -92,7 +93,8 @@ def _usual(network: Network, ran: Mapping[str, Norm]) -> tuple[list[str], str | 
     if not spatial:
         return [], None
     if ran[keys[0]].running:
-        return spatial[len(spatial) // FIRST_STATISTICS :], spatial[len(spatial) // FIRST_STATISTICS]
+        first = len(spatial) // (FIRST_OF_A_DETECTOR if network.findings.form.boxes else FIRST_STATISTICS)
+        return spatial[first:], spatial[first]
     if network.findings.form.dense:
         return spatial, spatial[0]
     # The last norm gives the features that are aligned. Deltas there could close the gap and mend nothing.

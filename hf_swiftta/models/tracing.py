@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..hooks import Arguments
 from .calling import Caller, first_weight, stated
-from .form import tensor_in
+from .form import boxes_in, tensor_in
 
 IMAGES = 3  # the first two are the same, which shows where each image lies in a tensor
 #: For a model that does not say what it takes. Nearly all take the first.
@@ -44,6 +44,7 @@ class Trace:
     pixels: Tensor
     calls: list[Call]  # in the order in which they ended
     answer: Tensor | None
+    boxes: Any
     last_weighted: Tensor | None  # the output of the last module with weights of its own
 
 
@@ -84,11 +85,11 @@ def _traced(caller: Caller, pixels: Tensor) -> Trace:
             last[:] = [output.dequantize().clone()]
 
     with torch.no_grad(), watching(caller.model, caller.model.modules(), before, after):
-        answer = tensor_in(caller(given))
+        answer = tensor_in(output := caller(given))
     if answer is not None and answer.shape[:1] != (IMAGES,):  # as `view(-1, width)` gives at the wrong size
         raise ValueError(f"it returns a tensor of shape {tuple(answer.shape)} for {IMAGES} images")
     caller.writes_to_pixels = not torch.equal(given, pixels)
-    return Trace(pixels, calls, answer, next(iter(last), None))
+    return Trace(pixels, calls, answer, boxes_in(output), next(iter(last), None))
 
 
 def _flow(tensor: Any) -> Flow | None:
@@ -102,6 +103,20 @@ def _flow(tensor: Any) -> Flow | None:
             flat = axis == 0 and len(tensor) == IMAGES and tensor[0].numel() == max(tensor.shape[1:])
             return Flow(tuple(tensor.shape), axis, unlike > 0, tensor.flatten(1).float().clone() if flat else None)
     return None
+
+
+@torch.no_grad()
+def tolerances(caller: Caller, pixels: Tensor) -> dict[str, bool]:
+    """Whether a detector takes any size, and whether it heeds a mask."""
+    image, mask = pixels[:1], torch.ones_like(pixels[:1, 0], dtype=torch.long)
+    mask[..., mask.shape[2] // 2 :] = 0
+    with watching(caller.model, (), None, None):
+        heeds = caller.masks and not torch.equal(boxes_in(caller(image)), boxes_in(caller(image, pixel_mask=mask)))
+        try:
+            caller(nn.functional.pad(image, (0, 1, 0, 1)))
+        except MISFIT:
+            return {"any_size": False, "heeds_mask": heeds}
+    return {"any_size": True, "heeds_mask": heeds}
 
 
 def reached_by_gradient(caller: Caller, pixels: Tensor, modules: Iterable[nn.Module]) -> set[nn.Module]:

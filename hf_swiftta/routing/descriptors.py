@@ -105,6 +105,8 @@ def describers(network: Network, targets: Targets) -> tuple[Describer, Describer
         return (glance := Glance(network, None)), glance
     norm = network.norms[targets.route]
     whole = (BatchNormFeatures if norm.running else Features)(network, norm)
+    if network.findings.form.boxes:  # Its equaliser needs the route first, and even its early layers are dear.
+        return whole, Glance(network, None)
     # Only a classifier with an equaliser must be routed in a pass of its own anyway.
     ahead = network.prompted_blocks or (
         network.patch_projection and not (targets.statistics or network.findings.form.dense)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from ..models.network import Network
 from .base import Task
 from .classification import CLASSIFICATION, Classifier, Tagger
+from .detection import DETECTION, Detector
 from .segmentation import SEGMENTATION, Segmenter
 
-__all__ = ["CLASSIFICATION", "SEGMENTATION", "Task", "task_for"]
+__all__ = ["CLASSIFICATION", "DETECTION", "SEGMENTATION", "Task", "task_for"]
 
 
 def task_for(network: Network, multi_label: bool | None) -> Task:
@@ -18,6 +19,8 @@ def task_for(network: Network, multi_label: bool | None) -> Task:
             "This model has problem_type='regression', and adaptation needs classes. If each of its outputs is the "
             "logit of a yes or a no, pass multi_label=True in the config."
         )
+    if network.findings.form.boxes:
+        return Detector(network, multi_label)
     if network.findings.form.dense:
         return Segmenter(network)
     if multi_label is None:

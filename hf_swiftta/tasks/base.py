@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
 from ..config import MAX_SIDE
+from ..experts.standing import digest
 from ..media.scale import check_pixels
 from ..models.network import Network
 from ..numerics import non_finite_rows
@@ -21,6 +22,13 @@ from ..tallies import Route
 
 #: A model's inputs or outputs by name, with one row an image. They include `pixel_values` or `logits`.
 Batch = Mapping[str, Tensor]
+
+
+class Cut(NamedTuple):
+    """How much of an answer the user wants."""
+
+    top_k: int  # a classifier's classes
+    threshold: float  # the score that a detector's boxes must pass
 
 
 def rows_of(batch: Batch, rows: int | Sequence[int] | Tensor) -> Batch:
@@ -36,15 +44,18 @@ class Task(ABC):
     teaches: ClassVar[News]  # the least that a frame must add for an expert to learn from it
     dense: ClassVar[bool] = False  # whether it answers for many places in an image
     one_class: ClassVar[bool] = False  # whether an image has exactly one
+    pads: ClassVar[bool] = False  # whether it takes a `pixel_mask`
 
     def __init__(self, network: Network) -> None:
         self.network = network
 
     # Inputs
 
-    def inputs(self, pixels: Tensor, processor: Any, ends: Tensor | None) -> Batch:
+    def inputs(self, batch: Mapping[str, Any], processor: Any, ends: Tensor | None) -> Batch:
         """Check a batch, and give it the model's device and dtype. `ends`, (2, channels), is black and white."""
-        network, channels = self.network, self.network.channels
+        network, channels, pixels = self.network, self.network.channels, batch["pixel_values"]
+        if "pixel_mask" in batch:
+            raise TypeError(f"pixel_mask is for a detector, and this model is for {self.name}.")
         if not isinstance(pixels, Tensor):
             raise TypeError(
                 f"pixel_values must be a torch.Tensor, got {type(pixels).__name__}. For images or paths, use predict()."
@@ -70,17 +81,24 @@ class Task(ABC):
         check_pixels(given, ends)
         return {"pixel_values": pixels.clone() if pixels.is_inference() else pixels}
 
+    def alone(self, inputs: Batch) -> list[Batch]:
+        """The same images, in batches with no padding."""
+        return [inputs]
+
     # Outputs
 
     def run(self, inputs: Batch) -> Batch:
+        return self.read(self.network(**inputs), inputs)
+
+    def read(self, output: Any, inputs: Batch) -> Batch:
         """The model's own answer stands under `own`, if it is not in the form of logits."""
-        output, pixels, form = self.network(**inputs), inputs["pixel_values"], self.network.findings.form
+        pixels, form = inputs["pixel_values"], self.network.findings.form
         own, expected = form.own(output), (len(pixels), form.outputs)
         if own is None or own.ndim != form.axes or (logits := form.logits(own)).shape[:2] != expected:
             got = type(output).__name__ if own is None else tuple(own.shape)
             raise ValueError(
                 f"For pixel_values of shape {tuple(pixels.shape)} the model must return logits of shape "
-                f"{expected}{' and a height and a width' * self.dense}, but returned {got}."
+                f"{expected}{' and their places' * self.dense}, but returned {got}."
             )
         return {"logits": logits} if logits is own else {"logits": logits, "own": own}
 
@@ -104,15 +122,29 @@ class Task(ABC):
         return outputs
 
     @abstractmethod
-    def result(self, kept: Batch, route: Route, top_k: int) -> Any:
+    def result(self, kept: Batch, route: Route, cut: Cut) -> Any:
         """One image's answer, for `predict`."""
 
     # Their meaning
 
     @property
+    def labels(self) -> Mapping[int, str]:
+        """As a config lists them."""
+        return self.network.names(self.network.outputs)
+
+    @property
     def classes(self) -> Mapping[int, str]:
         """The names of what an answer can be."""
-        return self.network.labels
+        return self.labels
+
+    @property
+    def verdicts(self) -> Mapping[int, str]:
+        """The names of the answers in a digest."""
+        return self.classes
+
+    def digest(self, logits: Tensor) -> Tensor:
+        """What the witness keeps of them."""
+        return digest(self.scores(logits))
 
     def scores(self, logits: Tensor) -> Tensor:
         """Logits over `classes`, whose highest is the answer: (images, outputs, ...) to (images, classes, ...)."""
@@ -128,7 +160,7 @@ class Task(ABC):
 
     def host_config(self) -> Any:
         """The model's config, or a copy that is true to its outputs, for those who read class names from it."""
-        config, labels = getattr(self.network.model, "config", None), self.network.labels
+        config, labels = getattr(self.network.model, "config", None), self.labels
         if not isinstance(config, transformers.PreTrainedConfig):
             return transformers.PreTrainedConfig(id2label=dict(labels)) if config is None else config
         if config.id2label is not labels:

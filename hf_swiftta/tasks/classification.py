@@ -12,7 +12,7 @@ from torch import Tensor
 from ..outputs import Classification, LabelScore
 from ..routing.scenes import News
 from ..tallies import Route
-from .base import Batch, Task, against_zero
+from .base import Batch, Cut, Task, against_zero
 
 CLASSIFICATION = "image-classification"
 _MULTI_LABEL = "multi_label_classification"
@@ -27,9 +27,9 @@ class Classifier(Task):
     teaches = News.SCENE
     one_class = True
 
-    def result(self, kept: Batch, route: Route, top_k: int) -> Classification:
-        labels, probabilities = self.network.labels, self.probabilities(kept["logits"][None].float())[0]
-        scores, ids = (values.tolist() for values in probabilities.topk(min(top_k, len(probabilities))))
+    def result(self, kept: Batch, route: Route, cut: Cut) -> Classification:
+        labels, probabilities = self.labels, self.probabilities(kept["logits"][None].float())[0]
+        scores, ids = (values.tolist() for values in probabilities.topk(min(cut.top_k, len(probabilities))))
         ranked = tuple(LabelScore(labels[index], index, score) for index, score in zip(ids, scores, strict=True))
         return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, route.expert_id, route.novel)
 
@@ -53,7 +53,7 @@ class Tagger(Classifier):
 
     @property
     def classes(self) -> Mapping[int, str]:
-        labels = self.network.labels
+        labels = self.labels
         if len(labels) > 1:
             return {**labels, len(labels): "no label"}
         return {0: "0", 1: "1"} if labels[0] in ("0", "LABEL_0") else {0: f"not {labels[0]}", 1: labels[0]}

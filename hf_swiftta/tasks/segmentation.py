@@ -12,7 +12,7 @@ from ..media.picture import LARGE
 from ..outputs import Segmentation
 from ..routing.scenes import News
 from ..tallies import Route
-from .base import Batch, Task, against_zero
+from .base import Batch, Cut, Task, against_zero
 
 SEGMENTATION = "image-segmentation"
 
@@ -31,12 +31,12 @@ class Segmenter(Task):
     def keep(self, outputs: Batch, size: tuple[int, int]) -> Batch:
         return {"mask": self.answer(outputs["logits"], size)}
 
-    def result(self, kept: Batch, route: Route, top_k: int) -> Segmentation:
+    def result(self, kept: Batch, route: Route, cut: Cut) -> Segmentation:
         return Segmentation(kept["mask"].numpy(), route.expert_id, route.novel)
 
     @property
     def classes(self) -> Mapping[int, str]:
-        labels = self.network.labels
+        labels = self.labels
         if len(labels) > 1:
             return labels
         return {0: "background", 1: "foreground" if labels[0] in ("0", "LABEL_0") else labels[0]}

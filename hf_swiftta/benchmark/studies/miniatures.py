@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from ...models.names import architectures
 
-SIDE, CLASSES = 64, 5
+SIDE, CLASSES, QUERIES = 64, 5, 12
 
 _PLAIN = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 48, "patch_size": 8}
 _TOWER = {"vision_config": {**_PLAIN, "image_size": SIDE}}
@@ -19,6 +20,18 @@ _PYRAMID = {**_STAGES, "num_attention_heads": [1, 1, 2, 2]}
 _WINDOWS = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4}
 _DECODED = {**_PLAIN, "out_indices": [1, 2, 3, 4], "auxiliary_channels": 16, "pool_scales": [1, 2]}
 _NECK = {"neck_hidden_sizes": [16] * 4, "fusion_hidden_size": 16}
+_RESNET = {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [16, 32], "depths": [2, 2], "out_indices": [2]}
+_DETR = {
+    "backbone_config": _RESNET,
+    **dict.fromkeys(("d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 32),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "decoder_layers"), 2),
+    "encoder_layers": 1, "num_queries": QUERIES,
+}
+_RT_DETR = {
+    **_DETR,
+    "backbone_config": {**_STAGES, "model_type": "rt_detr_resnet", "embedding_size": 16, "out_indices": [2, 3, 4]},
+    "encoder_in_channels": [16, 32, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3,
+}
 #: What shrinks a config, by `model_type`. One that is not listed is tried with `_PLAIN`.
 SHRUNK: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("beit", "data2vec-vision"), _DECODED),
@@ -73,6 +86,10 @@ SHRUNK: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("hidden_size", "auxiliary_channels"), 16),
         "auxiliary_in_channels": 32,
     },
+    **dict.fromkeys(("detr", "conditional_detr", "dab-detr", "table-transformer"), _DETR),
+    "deformable_detr": {**_DETR, "backbone_config": {**_RESNET, "out_indices": [1, 2]}, "num_feature_levels": 3},
+    **dict.fromkeys(("rt_detr", "rt_detr_v2"), _RT_DETR),
+    "yolos": {**_PLAIN, "image_size": [SIDE, SIDE], "num_detection_tokens": QUERIES},
 }
 #: A Perceiver's width follows from its preprocessor. It has a token for each pixel, so its images are smaller.
 _PERCEIVERS = {"Learned": 512, "Fourier": 261, "ConvProcessing": 322}
@@ -81,7 +98,7 @@ _PERCEIVERS = {"Learned": 512, "Fourier": 261, "ConvProcessing": 322}
 def miniature(architecture: str) -> tuple[Any, int]:
     """The model, and the side of its images."""
     model_type = architectures()[architecture]
-    fields, side = {"image_size": SIDE, **SHRUNK.get(model_type, _PLAIN)}, SIDE
+    fields, side = copy.deepcopy({"image_size": SIDE, **SHRUNK.get(model_type, _PLAIN)}), SIDE
     if model_type == "perceiver":
         side = SIDE // 2
         fields |= {"d_model": _PERCEIVERS[architecture.rpartition("Classification")[2]], "image_size": side}

@@ -1,0 +1,147 @@
+"""Object detectors: a box and class logits for each of some queries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..experts.image_filter import SIDE
+from ..experts.standing import ANSWER, SCORE, SEVERAL, digest
+from ..models.form import boxes_in
+from ..models.network import Network
+from ..numerics import finite
+from ..outputs import Detection, SwiTTAOutput
+from ..padding import checked_mask, mirrored, windows
+from ..routing.scenes import News
+from ..tallies import Route
+from .base import Batch, Cut, Task
+
+DETECTION = "object-detection"
+THRESHOLD = 0.5  # as in transformers' pipeline
+NO_BOX = 0  # the witness's answer for an image with none above that
+_LEAST_SCORE = 1e-4
+
+
+class Boxes(NamedTuple):
+    """One image's, the best first."""
+
+    boxes: np.ndarray[Any, Any]  # (n, 4): left, top, right, bottom
+    label_ids: np.ndarray[Any, Any]
+    scores: np.ndarray[Any, Any]
+
+
+class Detector(Task):
+    """Its logits are (images, outputs, queries) within the step, and the host's own way round in a call's result."""
+
+    name = DETECTION
+    answers = "a class for each box"
+    batch_size = 1
+    fewest_images = 8
+    advised_images = 64
+    teaches = News.CHANGE
+    dense = True
+    pads = True
+
+    def __init__(self, network: Network, multi_label: bool | None) -> None:
+        """DETR and YOLOS have one output more than classes, for no object, and a softmax. Others have sigmoids."""
+        super().__init__(network)
+        named = getattr(getattr(network.model, "config", None), "id2label", None) or {}
+        if multi_label is None and (not named or network.outputs - len(named) not in (0, 1)):
+            raise ValueError(
+                f"This detector has {network.outputs} outputs a box, and {len(named)} names in config.id2label, so "
+                "their meaning is unclear. Pass multi_label=True in the config if each is a class with a sigmoid, or "
+                "multi_label=False if they take a softmax and the last stands for no object."
+            )
+        self.softmax = network.outputs > len(named) if multi_label is None else not multi_label
+        self.count = network.outputs - self.softmax
+
+    # Inputs
+
+    def inputs(self, batch: Mapping[str, Any], processor: Any, ends: Tensor | None) -> Batch:
+        inputs = dict(super().inputs({"pixel_values": batch["pixel_values"]}, processor, ends))
+        pixels = inputs["pixel_values"]
+        if "pixel_mask" in batch and (mask := checked_mask(batch["pixel_mask"], pixels)) is not None:
+            inputs["pixel_mask"] = mask
+        if (least := min(side for window in windows(inputs) for side in pixels[window].shape[2:])) < SIDE:
+            raise ValueError(f"An image has a side of {least} pixels, and a detector needs at least {SIDE}.")
+        return inputs
+
+    def alone(self, inputs: Batch) -> list[Batch]:
+        """A model that takes only some sizes is shown each image with its own reflection in place of the padding."""
+        pixels, any_size = inputs["pixel_values"], self.network.findings.any_size
+        images = (pixels[window].contiguous() for window in windows(inputs))
+        return [{"pixel_values": image if any_size else mirrored(image, *pixels.shape[2:])} for image in images]
+
+    # Outputs
+
+    def read(self, output: Any, inputs: Batch) -> Batch:
+        outputs = {**super().read(output, inputs), "pred_boxes": boxes_in(output)}
+        if "pixel_mask" in inputs and not self.network.findings.heeds_mask:  # so its boxes are shares of the canvas
+            height, width = inputs["pixel_values"].shape[2:]
+            corners = [(across.start, down.start, across.stop, down.stop) for *_, down, across in windows(inputs)]
+            outputs["window"] = torch.tensor(corners) / torch.tensor([width, height] * 2)
+        return outputs
+
+    def output(self, alone: Batch, in_context: Tensor | None, routes: Sequence[Route]) -> SwiTTAOutput:
+        return replace(super().output(alone, in_context, routes), pred_boxes=alone["pred_boxes"])
+
+    def keep(self, outputs: Batch, size: tuple[int, int]) -> Batch:
+        found = self.detections(outputs["own"], outputs["pred_boxes"], size, outputs.get("window"))
+        return {name: torch.from_numpy(values) for name, values in found._asdict().items()}
+
+    def result(self, kept: Batch, route: Route, cut: Cut) -> Detection:
+        boxes, ids, scores = (kept[name][kept["scores"] > cut.threshold].numpy() for name in Boxes._fields)
+        classes = self.classes
+        return Detection(boxes, tuple(classes[i] for i in ids.tolist()), ids, scores, route.expert_id, route.novel)
+
+    def detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int], window: Tensor | None = None) -> Boxes:
+        """One image's, from the host's (queries, outputs) and (queries, 4), for an image of (height, width).
+
+        As in the hosts' processors, a query has one class under a softmax, and may have several under sigmoids.
+        """
+        probabilities = self.probabilities(logits.detach().float().cpu().T[None])[0].T
+        if self.softmax:
+            scores, ids = probabilities.max(1)
+            scores, queries = scores.sort(descending=True, stable=True)
+            ids = ids[queries]
+        else:
+            scores, places = probabilities.flatten().topk(len(probabilities))
+            queries, ids = places // self.count, places % self.count
+        centres, sides = finite(boxes.detach().float().cpu()[None])[0, queries].chunk(2, dim=1)
+        corners = torch.stack([centres - sides / 2, centres + sides / 2], dim=1)
+        if window is not None:
+            corners = (corners - window[:2]) / (window[2:] - window[:2])
+        return Boxes((corners.clamp(0, 1) * torch.tensor(size[::-1])).flatten(1).numpy(), ids.numpy(), scores.numpy())
+
+    # Their meaning
+
+    @property
+    def labels(self) -> Mapping[int, str]:
+        return self.network.names(self.count)
+
+    @property
+    def verdicts(self) -> Mapping[int, str]:
+        return {NO_BOX: "no box"}
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)[:, :-1] if self.softmax else logits.sigmoid()
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """Each class's log-odds at its best query, (images, classes). Which query finds a thing is of no account."""
+        return self.probabilities(logits.float()).amax(2).logit(_LEAST_SCORE)
+
+    def digest(self, logits: Tensor) -> Tensor:
+        """A road may well show cars alone. So the one answer that the witness knows of is to find nothing."""
+        digests = digest(scores := self.scores(logits.detach()))
+        digests[:, SCORE] = scores.amax(1).sigmoid().cpu()
+        digests[:, ANSWER] = torch.where(digests[:, SCORE] > THRESHOLD, SEVERAL, NO_BOX)
+        return digests
+
+    def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
+        """The class of its best box."""
+        return self.scores(logits[None]).argmax().cpu()
