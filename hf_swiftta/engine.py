@@ -298,7 +298,7 @@ class Engine:
                     spectrum = image_filter.following(experts[i].spectrum, learnt, offsets, momentum)
                     experts[i] = replace(experts[i], spectrum=spectrum)
         experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
-        routing = plan.routing.scored(digests[:, SCORE].tolist())
+        routing = plan.routing if self.task.dense else plan.routing.scored(digests[:, SCORE].tolist())
         return Bank.after(routing.domains, routing.merges, experts, self.learner)
 
     def _judge(self, plan: Plan, frames: Frames, digests: Tensor) -> dict[int, Standing]:

@@ -1,4 +1,4 @@
-"""Which of the installed transformers' image classifiers and semantic segmenters can be adapted. It needs no data.
+"""Which of the installed transformers' image classifiers, segmenters and detectors can be adapted. It needs no data.
 
 A tiny, untrained form of each must wrap, calibrate, found an expert, narrow its gap, export that expert, load by name
 and resume exactly, and equal the base model when disabled. That shows nothing of accuracy.

@@ -28,6 +28,10 @@ TRANSFORMERS = {
     "MobileViTV2ForSemanticSegmentation": "statistics",
     "LevitForImageClassificationWithTeacher": "statistics",
     "ResNetForImageClassification": "statistics",
+    "DetrForObjectDetection": "statistics",
+    "DeformableDetrForObjectDetection": "statistics",
+    "RTDetrForObjectDetection": "statistics",
+    "YolosForObjectDetection": "deltas",
 }
 
 
@@ -54,7 +58,7 @@ def test_an_architecture_of_transformers(architecture):
     model, side = miniature(architecture)
     found = contract.check(as_if_trained(model, side), side)
     assert found.experts == TRANSFORMERS[architecture]
-    assert found.task == ("image-segmentation" if "Segmentation" in architecture else "image-classification")
+    assert found.task.partition("-")[2].title() in architecture
 
 
 @pytest.mark.parametrize("name", PLAIN)

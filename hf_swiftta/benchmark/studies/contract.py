@@ -53,6 +53,8 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     probe = images(2, side, 1, shifted=True)
     # An untrained model gives nearly one answer, for which the witness would withdraw its expert.
     wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, **fields))
+    if not wrapper.swiftta_config.layer_norms:  # a detector's deltas are off unless they are asked for
+        wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, layer_norms=True, **fields))
     wrapper.calibrate(images(CLEAN_IMAGES, side, 0))
     wrapper.save_pretrained(scratch / "calibrated")
     # An expert's first gap is of few images, and may fall by chance. So the measure is a twin with idle norms.
@@ -71,7 +73,7 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
         served = wrapper(probe[:1])
     _require(not torch.allclose(served.frame_logits, _plain(untouched, probe[:1])), "Its expert changes nothing.")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Expert .* shifts features")
+        warnings.filterwarnings("ignore", "Expert .* (shifts features|filters each image)")
         exported = _plain(wrapper.export_expert(int(served.expert_ids)), probe[:1])
     _require(torch.dist(exported, served.frame_logits) < 1e-3 * exported.norm(), "Its exported expert differs.")
 

@@ -32,6 +32,21 @@ _RT_DETR = {
     "backbone_config": {**_STAGES, "model_type": "rt_detr_resnet", "embedding_size": 16, "out_indices": [2, 3, 4]},
     "encoder_in_channels": [16, 32, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3,
 }
+_HGNET = {
+    "stem_channels": [3, 16, 16],
+    **dict.fromkeys(("stage_in_channels", "stage_mid_channels", "stage_out_channels", "hidden_sizes"), (16,) * 4),
+    **dict.fromkeys(("stage_num_blocks", "stage_numb_of_layers"), (1,) * 4),
+}
+_D_FINE = {
+    **_RT_DETR,
+    "backbone_config": {**_HGNET, "model_type": "hgnet_v2", "out_indices": [2, 3, 4]},
+    "encoder_in_channels": [16] * 3,
+}
+_WINDOWED = {**_PLAIN, "image_size": SIDE, "out_indices": [2, 4], "num_windows": 4}
+_LW_DETR = {
+    **{"d_model": 32, "decoder_ffn_dim": 32, "decoder_layers": 2, "num_queries": QUERIES, "group_detr": 1},
+    **{"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2, "projector_scale_factors": [1.0]},
+}
 #: What shrinks a config, by `model_type`. One that is not listed is tried with `_PLAIN`.
 SHRUNK: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("beit", "data2vec-vision"), _DECODED),
@@ -46,11 +61,7 @@ SHRUNK: dict[str, dict[str, Any]] = {
     "dpt": {**_PLAIN, **_NECK, "backbone_out_indices": [0, 1, 2, 3]},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.2, "hidden_dim": 320},
     "focalnet": {"embed_dim": 16, "hidden_sizes": [32, 32], "depths": [1, 1]},
-    "hgnet_v2": {
-        "stem_channels": [3, 16, 16],
-        **dict.fromkeys(("stage_in_channels", "stage_mid_channels", "stage_out_channels", "hidden_sizes"), (16,) * 4),
-        **dict.fromkeys(("stage_num_blocks", "stage_numb_of_layers"), (1,) * 4),
-    },
+    "hgnet_v2": _HGNET,
     "hiera": {"embed_dim": 8, "depths": [1, 1, 1, 1], "num_heads": [1, 1, 1, 1], "image_size": [SIDE, SIDE]},
     "imagegpt": {"n_embd": 32, "n_layer": 2, "n_head": 2},
     "levit": {"hidden_sizes": [16, 32, 48], "num_attention_heads": [1, 2, 3], "depths": [1, 1, 1]},
@@ -89,6 +100,9 @@ SHRUNK: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("detr", "conditional_detr", "dab-detr", "table-transformer"), _DETR),
     "deformable_detr": {**_DETR, "backbone_config": {**_RESNET, "out_indices": [1, 2]}, "num_feature_levels": 3},
     **dict.fromkeys(("rt_detr", "rt_detr_v2"), _RT_DETR),
+    **dict.fromkeys(("d_fine", "deimv2"), _D_FINE),
+    "lw_detr": {**_LW_DETR, "backbone_config": {**_WINDOWED, "model_type": "lw_detr_vit", "pretrain_image_size": SIDE}},
+    "rf_detr": {**_LW_DETR, "backbone_config": {**_WINDOWED, "model_type": "rf_detr_dinov2", "num_windows": 2}},
     "yolos": {**_PLAIN, "image_size": [SIDE, SIDE], "num_detection_tokens": QUERIES},
 }
 #: A Perceiver's width follows from its preprocessor. It has a token for each pixel, so its images are smaller.
@@ -120,6 +134,9 @@ def as_if_trained(model: nn.Module, side: int) -> nn.Module:
             module.weight.uniform_(0.5, 1.5, generator=generator)  # type: ignore[operator]
             if isinstance(bias := getattr(module, "bias", None), Tensor):
                 bias.normal_(std=0.1, generator=generator)
+    for name, tokens in model.named_parameters():
+        if name.endswith("detection_tokens"):  # YOLOS starts with all alike
+            tokens.normal_(generator=generator)
     norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
     for norm in norms:
         norm.train().momentum = 1.0
