@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from ..media.playhead import Load, Playhead
+from ..tasks.detection import Boxes
 
 MOST_IMAGES = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """Nothing is read until it is asked for. A classifier's sample has a `label`, and a segmenter's a `mask`."""
+    """Nothing is read until it is asked for. Its truth is a `label`, a `mask` or `boxes`, by the task."""
 
     name: str
     load: Load
@@ -25,6 +26,7 @@ class Sample:
     domain: str | None = None
     clip: str | None = None  # frames of one clip stay together, and are not independent
     frame: int | None = None  # its place in a file of several
+    boxes: Boxes | None = None
 
     @property
     def title(self) -> str:
@@ -59,7 +61,7 @@ def numbered(keys: Iterable[Hashable]) -> np.ndarray:
 def members(numbers: np.ndarray) -> dict[int, np.ndarray]:
     """The places at which each number stands, in order."""
     distinct, counts = np.unique(numbers, return_counts=True)
-    return dict(zip(distinct.tolist(), np.split(numbers.argsort(kind="stable"), counts.cumsum()[:-1]), strict=True))
+    return dict(zip(distinct.tolist(), np.split(numbers.argsort(kind="stable"), counts.cumsum())[:-1], strict=True))
 
 
 def scenes(samples: Sequence[Sample]) -> np.ndarray:

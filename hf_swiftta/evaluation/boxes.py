@@ -1,0 +1,125 @@
+"""A detector's truth: boxes from COCO's JSON, under the model's class ids and in each upright image's pixels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..media.files import reader_for
+from ..media.playhead import Playhead
+from ..media.reader import reading, warn
+from ..tasks.detection import Boxes
+from . import coco
+from .matches import CROWD, Matches, match
+from .names import ClassNames
+from .samples import Sample, check_count, samples_in
+
+SURE = 0.7  # the score above which a clean twin's boxes count as the truth
+
+
+def average_precision(truths: Sequence[Boxes], found: Sequence[Boxes]) -> float:
+    """COCO's AP at IoUs of 0.5 to 0.95, in percent, over the classes that have true boxes."""
+    return Matches.of([match(*pair) for pair in zip(truths, found, strict=True)]).score() if truths else 0.0
+
+
+def read_coco(path: Path, names: ClassNames) -> list[tuple[Path, Boxes]]:
+    """Each image's file and true boxes. Their scores are 1, or `CROWD`."""
+    return [(file, sample.boxes) for file, sample in _images(path, names) if sample.boxes]
+
+
+def coco_samples(path: Path, names: ClassNames) -> list[Sample]:
+    return [sample for _, sample in _images(path, names)]
+
+
+def _images(root: Path, names: ClassNames) -> list[tuple[Path, Sample]]:
+    """Every image is read now, so that none can end a long run."""
+    images, playhead = list[tuple[Path, Sample]](), Playhead()
+    for top, path in coco.files_in(root).items():
+        content = coco.load(path)
+        check_count(len(images) + len(content.images), root)
+        if not content.images:
+            raise ValueError(f"{path} lists no images.")
+        truths = _truths(path, content, names)
+        folder, files = coco.image_files(path, content.images)
+        _check_once(path, "image", [os.path.normpath(file) for file in files])
+        sizes = [_size(path, entry, folder / file) for entry, file in zip(content.images, files, strict=True)]
+        _check_form(path, content, dict(zip(truths, sizes, strict=True)))
+        for entry, file, own in zip(content.images, files, _domains(path, content.images, files), strict=True):
+            domain, name = "/".join(filter(None, (top, own))) or None, Path(top or "", file).as_posix()
+            (sample,) = samples_in(folder / file, name, playhead, domain=domain, clip=entry.clip or entry.video_id)
+            images.append((folder / file, replace(sample, boxes=truths[entry.id])))
+    return images
+
+
+def _truths(path: Path, content: coco.Coco, names: ClassNames) -> dict[str, Boxes]:
+    """By the image's id. Only the categories in use need be classes of the model."""
+    _check_once(path, "image id", [entry.id for entry in content.images])
+    _check_once(path, "category id", [key for key, _ in {(own.id, own.name) for own in content.categories}])
+    categories = {category.id: category.name for category in content.categories}
+    labels: dict[str, int] = {}
+    rows: dict[str, list[tuple[float, ...]]] = {entry.id: [] for entry in content.images}
+    for place, own in enumerate(content.annotations):
+        for role, key, known in (("image", own.image_id, rows), ("category", own.category_id, categories)):
+            if key not in known:
+                raise ValueError(f"{path}: annotations[{place}] has the {role}_id {key!r:.80}, which no {role} has.")
+        if own.category_id not in labels:
+            labels[own.category_id] = names.find(categories[own.category_id], f"{path}, category {own.category_id}")
+        rows[own.image_id].append((*own.bbox, labels[own.category_id], CROWD if own.iscrowd else 1))
+
+    def boxes(table: np.ndarray) -> Boxes:
+        start, end = table[:, :2], table[:, :2] + table[:, 2:4]  # one that was drawn backwards has a negative width
+        return Boxes(np.hstack([np.minimum(start, end), np.maximum(start, end)]), table[:, 4].astype(int), table[:, 5])
+
+    return {key: boxes(np.array(own, np.float64).reshape(-1, 6)) for key, own in rows.items()}
+
+
+def _check_once(path: Path, role: str, keys: Sequence[str]) -> None:
+    seen = set[str]()
+    for key in keys:
+        if key in seen:
+            raise ValueError(f"{path} lists the {role} {key!r:.200} twice. List each once.")
+        seen.add(key)
+
+
+def _size(path: Path, entry: coco.Entry, file: Path) -> tuple[int, int]:
+    """(width, height) of the upright image, which must be the one that the boxes were drawn on."""
+    reader = reader_for(file)
+    if reader.total != 1:
+        raise ValueError(f"{file} has several frames, which cannot share their boxes. Save each apart.")
+    with reading(reader.name):
+        (picture,) = [shot.read(1) for shot in reader.shots(warn)]
+    size, stated = (picture.width, picture.height), (entry.width or picture.width, entry.height or picture.height)
+    if stated != size:
+        cause = "without its EXIF rotation" if stated == size[::-1] else "at another size"
+        raise ValueError(
+            f"{file} is {size[0]} x {size[1]} when upright, but {path} says {stated[0]:g} x {stated[1]:g}. If its "
+            f"boxes were drawn {cause}, give the image as it was then. If not, correct the width and the height."
+        )
+    return size
+
+
+def _check_form(path: Path, content: coco.Coco, sizes: dict[str, tuple[int, int]]) -> None:
+    """Boxes in another tool's form would quietly score nothing."""
+    if not content.annotations:
+        return
+    table = np.array([(*own.bbox, *sizes[own.image_id]) for own in content.annotations])
+    start, extent, size = np.hsplit(table, 3)
+    expected = "COCO's bbox is [left, top, width, height] in pixels."
+    if table[:, :4].max() <= 1:
+        raise ValueError(f"{path}: the boxes are fractions of their images. {expected}")
+    if ((start < extent) & (extent <= size + 1)).all() and (start + extent > 1.1 * size).any(1).mean() > 0.1:
+        raise ValueError(f"{path}: the boxes run off their images, and would fit as two corners. {expected}")
+
+
+def _domains(path: Path, entries: Sequence[coco.Entry], files: Sequence[Path]) -> list[str | None]:
+    """Those that the images state. Or else their folders, at the first level where these differ."""
+    if any(entry.domain for entry in entries):
+        if without := next((entry for entry in entries if not entry.domain), None):
+            raise ValueError(f"{path}: {without.file_name!r:.200} has no domain, but other images have one.")
+        return [entry.domain for entry in entries]
+    levels = zip(*(file.parent.parts for file in files), strict=False)
+    return next((list(level) for level in levels if len(set(level)) > 1), [None] * len(files))

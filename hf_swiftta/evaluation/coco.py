@@ -1,0 +1,136 @@
+"""COCO's JSON as tools write it: what is read of it, and where it and its images lie."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, FiniteFloat, ValidationError
+
+from ..media.images import spread
+from .folders import IMAGE_FOLDERS
+
+MOST_BYTES = 512 * 2**20
+_CUSTOMARY = re.compile(r"annotations|instances|coco", re.IGNORECASE)
+_SPLIT = re.compile(r"(train|val|valid|validation|test)\d*", re.IGNORECASE)
+
+
+def _text(value: object) -> object:
+    """1, 1.0 and "1" are one id."""
+    return str(value).removesuffix(".0") if isinstance(value, (int, float)) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+
+
+class Entry(BaseModel):
+    id: Text
+    file_name: str
+    width: FiniteFloat | None = None
+    height: FiniteFloat | None = None
+    domain: Text | None = None
+    clip: Text | None = None
+    video_id: Text | None = None
+
+
+class Annotation(BaseModel):
+    image_id: Text
+    category_id: Text
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    iscrowd: bool | None = None
+
+
+class Category(BaseModel):
+    id: Text
+    name: Text
+
+
+class Coco(BaseModel):
+    images: list[Entry]
+    annotations: list[Annotation]
+    categories: list[Category]
+
+
+def load(path: Path) -> Coco:
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MiB. Evaluate a part of it.")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"A detector is scored on COCO's JSON, and {path} is not JSON in UTF-8: {error}") from error
+    if not isinstance(content, dict):
+        results = isinstance(content, list) and all(isinstance(row, dict) and "score" in row for row in content)
+        what = "a list of a detector's results" if results else f"a {type(content).__name__}"
+        raise ValueError(f"{path} is {what}. Give COCO's file of true boxes: 'images', 'annotations' and 'categories'.")
+    try:
+        return Coco.model_validate(content)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda fault: len(fault["loc"]))
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
+        fault = "is missing" if first["type"] == "missing" else f"is {first['input']!r:.80}. {first['msg']}"
+        raise ValueError(f"{path} is not COCO's JSON of boxes: {place} {fault}.") from None
+
+
+def files_in(root: Path) -> dict[str | None, Path]:
+    """The file that `root` is or holds, under None. Or else that of each of its folders, which are domains."""
+    if own := _file_in(root) if root.is_dir() else root:
+        return {None: own}
+    folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
+    found: dict[str | None, Path] = {folder.name: file for folder in folders if (file := _file_in(folder))}
+    if not found:
+        raise ValueError(
+            f"A detector is scored on boxes, and {root} holds no COCO JSON file, such as annotations.json. "
+            "Images with no labels can be scored against their clean twins (--twins; twins=)."
+        )
+    if len(found) > 1 and any(_SPLIT.fullmatch(str(name)) for name in found):
+        raise ValueError(f"{root} holds the splits {list(found)}. Name the folder of one of them.")
+    return found
+
+
+def _file_in(folder: Path) -> Path | None:
+    near = [folder, *(path for path in folder.iterdir() if _holds_annotations(path))]
+    found = sorted(p for own in near for p in own.iterdir() if p.suffix.lower() == ".json" and p.name[0] != ".")
+    whole = folder.resolve()
+    if not found and (beside := whole.parent / "annotations" / f"instances_{whole.name}.json").is_file():
+        return beside
+    found = [path for path in found if _CUSTOMARY.search(path.stem)] or found
+    found = [path for path in found if any(own.name == _split(path) for own in _image_folders(path))] or found
+    if len(found) > 1:
+        raise ValueError(f"The boxes of {folder} could be in {found[0]} or {found[1]}. Name the one COCO JSON file.")
+    return found[0] if found else None
+
+
+def _holds_annotations(path: Path) -> bool:
+    return path.name.lower() == "annotations" and path.is_dir()
+
+
+def _split(path: Path) -> str:
+    return path.stem.removeprefix("instances_")
+
+
+def _image_folders(path: Path) -> list[Path]:
+    """Where a file's images may lie, the likeliest first."""
+    home = path.absolute().parent
+    tops = [home, home.parent] if _holds_annotations(home) else [home]
+    named = [own for top in tops for own in sorted(top.iterdir()) if own.name.lower() in (*IMAGE_FOLDERS, "data")]
+    folders = [home, *(folder / _split(path) for folder in (*tops, *named)), *tops[1:], *named]
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def image_files(path: Path, entries: Sequence[Entry]) -> tuple[Path, list[Path]]:
+    """The folder that has most of a file's images, and their names in it. Another machine's paths lose their folders."""
+    written = [Path(entry.file_name.replace("\\", "/")) for entry in entries]
+    bare = [Path(name.name) if PureWindowsPath(name).anchor or ".." in name.parts else name for name in written]
+    folder, names = max(
+        ((folder, names) for names in (written, bare) for folder in _image_folders(path)),
+        key=lambda reading: sum((reading[0] / name).is_file() for name in spread(reading[1], 100)),
+    )
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise ValueError(
+            f"{path}: {len(missing):,} of its {len(names):,} images are missing, such as "
+            f"{str(folder / missing[0])!r:.300}. Put them beside it, or in images/."
+        )
+    return folder, names
