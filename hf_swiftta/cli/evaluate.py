@@ -11,13 +11,13 @@ from typing import Any
 from ..arguments import check_writable
 from ..evaluation import report, sets
 from ..evaluation.alarms import alarms_of_runs
-from ..evaluation.results import ARMS
 from ..evaluation.run import evaluate
 from ..hub.card import table
 from ..wrapper import SwiTTAWrapper
 from .terminal import printable
 
 TOO_LITTLE_GAIN = 4  # the exit status
+_TITLES = {"unadapted": "Unadapted", "before_cfa": "Before CFA", "adapted": "Adapted"}
 
 
 def prepare(args: argparse.Namespace) -> Any:
@@ -35,8 +35,7 @@ def run(model: SwiTTAWrapper, data: Any, args: argparse.Namespace) -> int:
     report.write(args.output, evaluation, args.model, Path(args.data).resolve().name)
     results = evaluation.results
     rows = [_row(*row) for row in [("All", results["overall"]), *report.extremes(results["domains"])]]
-    header = ["", "Images", "Unadapted", "Before CFA", "Adapted", "Gain (95% interval)"]
-    print(table(header, rows, escape=printable), end="\n\n")
+    print(table(list(rows[0]), [list(row.values()) for row in rows], escape=printable), end="\n\n")
     for line in (*alarms_of_runs(results["runs"]), results["verdict"], f"See {args.output / report.PAGE}"):
         print(printable(line))
     gain = results["overall"]["gain"]["points"]
@@ -46,6 +45,11 @@ def run(model: SwiTTAWrapper, data: Any, args: argparse.Namespace) -> int:
     return 0
 
 
-def _row(name: str, figures: Mapping[str, Any]) -> list[object]:
-    gain = "{points:+.1f} ({low:+.1f} to {high:+.1f})".format(**figures["gain"])
-    return [name, figures["images"], *(f"{figures[arm]:.1f}" for arm in ARMS), gain]
+def _row(name: str, figures: Mapping[str, Any]) -> dict[str, object]:
+    """Its cells by their titles. A detector has no CFA, and has AP50."""
+    row = {"": name, "Images": figures["images"]} | {title: f"{figures[arm]:.1f}" for arm, title in _TITLES.items()}
+    row["Gain (95% interval)"] = "{points:+.1f} ({low:+.1f} to {high:+.1f})".format(**figures["gain"])
+    if "ap50" in figures:
+        del row["Before CFA"]
+        row["AP50"] = "{unadapted:.1f} to {adapted:.1f}".format(**figures["ap50"])
+    return row

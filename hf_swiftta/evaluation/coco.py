@@ -121,7 +121,7 @@ def _image_folders(path: Path) -> list[Path]:
 
 
 def image_files(path: Path, entries: Sequence[Entry]) -> tuple[Path, list[Path]]:
-    """The folder that has most of a file's images, and their names in it. Another machine's paths lose their folders."""
+    """The folder that has most of a file's images, and their names in it. Another machine's folders are dropped."""
     written = [Path(entry.file_name.replace("\\", "/")) for entry in entries]
     bare = [Path(name.name) if PureWindowsPath(name).anchor or ".." in name.parts else name for name in written]
     folder, names = max(

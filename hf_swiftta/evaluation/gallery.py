@@ -13,6 +13,7 @@ SHOWN = 6
 class Exhibit:
     facts: dict[str, Any]  # for results.json
     pictures: list[tuple[str, str]]  # a caption and a thumbnail each
+    caption: str = ""  # for several pictures
 
 
 class Gallery:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .scores import score
+from .scores import Marks, Sums
 
 _Z = 1.959964
 _FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, where the series below is too low
@@ -18,10 +18,14 @@ _FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, where the serie
 class Pairs(NamedTuple):
     """Two methods on one stream, in the order seen."""
 
-    before: np.ndarray  # marks, (images, 3, K)
-    after: np.ndarray
+    before: Marks | np.ndarray  # an array is that of `Sums`
+    after: Marks | np.ndarray
     scenes: np.ndarray  # (images,): equal for the frames of a clip, and for a picture that is shown again
     labels: np.ndarray  # (images,): equal neighbours are a run
+
+    @property
+    def marks(self) -> list[Marks]:
+        return [Sums(own) if isinstance(own, np.ndarray) else own for own in (self.before, self.after)]
 
 
 class Interval(NamedTuple):
@@ -37,7 +41,7 @@ def paired_interval(streams: Sequence[Pairs], swing: float = 100.0) -> Interval:
     time. The third allows for a scene that was not drawn and would have differed by `swing` points (Agresti and Min,
     2005), so equal answers never give a margin of 0. More streams bring no new images, and so do not shrink it.
     """
-    gains = [float(score(pairs.after.sum(0)) - score(pairs.before.sum(0))) for pairs in streams]
+    gains = [after.score() - before.score() for before, after in (pairs.marks for pairs in streams)]
     margin = math.sqrt(fmean(_margin(pairs, swing) ** 2 for pairs in streams))
     if len(gains) > 1:
         margin = max(margin, _Z * stdev(gains) / math.sqrt(len(gains)))
@@ -47,7 +51,7 @@ def paired_interval(streams: Sequence[Pairs], swing: float = 100.0) -> Interval:
 
 def _margin(pairs: Pairs, swing: float) -> float:
     scenes = np.unique(pairs.scenes, return_inverse=True)[1]
-    if (count := scenes.max(initial=0) + 1) < 2:
+    if (count := len(np.unique(scenes[pairs.marks[0].telling()]))) < 2:
         return math.inf
     return max(_jackknife(pairs, scenes), _jackknife(pairs, _stretches(pairs)), _Z * swing / (count + 2))
 
@@ -61,12 +65,14 @@ def _stretches(pairs: Pairs) -> np.ndarray:
 
 
 def _jackknife(pairs: Pairs, groups: np.ndarray) -> float:
-    count, left_out = int(groups.max()) + 1, []
-    for marks in (pairs.before, pairs.after):
-        sums = np.zeros((count, *marks.shape[1:]), np.int64)
-        np.add.at(sums, groups, marks)
-        left_out.append(score(sums.sum(0) - sums))
-    return _student(count - 1) * math.sqrt((count - 1) * (left_out[1] - left_out[0]).var())
+    """Groups that are more than the marks can afford are pooled at random, which is noisier but no narrower."""
+    before, after = pairs.marks
+    if before is after:
+        return 0.0
+    count = int(groups.max()) + 1
+    if before.most_groups and count > before.most_groups:
+        groups, count = np.random.default_rng(0).permutation(count)[groups] % before.most_groups, before.most_groups
+    return _student(count - 1) * math.sqrt((count - 1) * (after.left_out(groups) - before.left_out(groups)).var())
 
 
 def _student(freedom: int) -> float:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 WNIDS = {wnid: label for label, wnid in enumerate((Path(__file__).parent / "imagenet_wnids.txt").read_text().split())}
 MOST_CANDIDATES = 20
+#: Pascal VOC's names for COCO's classes. Many detectors that learnt on COCO have them.
+_VOC = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 _NUMBER = re.compile(r"(\d{1,9})(\.0+)?", re.ASCII)  # a spreadsheet may have made 3.0 of 3
 
 
@@ -34,6 +36,7 @@ _READINGS: tuple[tuple[Callable[[str], str], Callable[[str], list[str]]], ...] =
     (plain, lambda label: [label]),
     (plain, lambda label: _synonyms(label)[:1]),
     (plain, _synonyms),
+    (lambda name: _VOC.get(plain(name), plain(name)), _synonyms),
 )
 
 

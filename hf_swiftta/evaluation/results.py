@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -11,10 +13,11 @@ import numpy as np
 
 from .._version import __version__
 from ..experts.bank import ExpertSummary
-from .intervals import Pairs, paired_interval
+from ..tasks import SEGMENTATION
+from .intervals import Interval, Pairs, paired_interval
+from .judges.base import Judge
 from .samples import Sample, members, numbered, scenes
-from .scores import score, share_right
-from .subject import Subject
+from .scores import Marks
 
 FORMAT_VERSION = 1
 ARMS = ("unadapted", "before_cfa", "adapted")
@@ -24,7 +27,7 @@ GAINS = {
     "gain_from_cfa": ("before_cfa", "adapted"),
 }
 MOST_SPANS, SHORTEST_SPAN = 20, 10  # of the timeline
-MASK_SWING = 10.0  # a classifier's answer turns by 100 points, but a mask's score moves by degrees
+MASK_SWING = 10.0  # a class or a box turns by 100 points, but a mask's score moves by degrees
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Run:
 
     seed: int
     order: np.ndarray
-    marks: Mapping[str, np.ndarray]  # by arm, (samples, 3, K)
+    marks: Mapping[str, Marks]  # by arm. One object stands for arms that are equal
     routes: np.ndarray
     experts: Sequence[ExpertSummary]
 
@@ -41,29 +44,51 @@ class Run:
 class Figures:
     """The scores and gains of any part of the samples, over all runs."""
 
-    def __init__(self, samples: Sequence[Sample], runs: Sequence[Run], classifies: bool) -> None:
-        self.runs, self.scenes, self.labels = runs, scenes(samples), numbered(sample.label for sample in samples)
-        self.positions = [run.order.argsort() for run in runs]
-        self.swing = 100.0 if classifies else MASK_SWING
+    def __init__(self, judge: Judge, samples: Sequence[Sample], runs: Sequence[Run]) -> None:
+        self.judge, self.runs, self.positions = judge, runs, [run.order.argsort() for run in runs]
+        self.scenes, self.labels = scenes(samples), numbered(sample.label for sample in samples)
+        self.swing = MASK_SWING if judge.subject.task.name == SEGMENTATION else 100.0
 
-    def of(self, chosen: np.ndarray, parts: slice = slice(None)) -> dict[str, Any]:
+    def of(self, chosen: np.ndarray, label: int | None = None) -> dict[str, Any]:
         shown = [chosen[position[chosen].argsort()] for position in self.positions]
-        marks = [
-            {arm: run.marks[arm][own, :, parts] for arm in ARMS} for run, own in zip(self.runs, shown, strict=True)
+        marks = self._parts(shown, label)
+        images = len(chosen) if label is None else int(marks[0]["unadapted"].telling().sum())
+
+        @cache
+        def gain(*pairs: tuple[Marks, Marks]) -> Interval:
+            streams = [Pairs(*pair, self.scenes[own], self.labels[own]) for pair, own in zip(pairs, shown, strict=True)]
+            return paired_interval(streams, self.swing)
+
+        gains = {name: gain(*map(itemgetter(*arms), marks))._asdict() for name, arms in GAINS.items()}
+        return {"images": images, **self.scores(marks), **gains}
+
+    def timeline(self) -> list[dict[str, Any]]:
+        length = len(self.scenes)
+        return [
+            {"first": int(span[0]), "last": int(span[-1])}
+            | self.scores(self._parts([run.order[span] for run in self.runs]))
+            for span in np.array_split(np.arange(length), min(MOST_SPANS, max(1, length // SHORTEST_SPAN)))
         ]
-        figures: dict[str, Any] = {"images": int(marks[0]["unadapted"][:, 2].any(1).sum())}
-        figures |= {arm: fmean(float(score(own[arm].sum(0))) for own in marks) for arm in ARMS}
-        for name, (before, after) in GAINS.items():
-            streams = [
-                Pairs(own[before], own[after], self.scenes[places], self.labels[places])
-                for own, places in zip(marks, shown, strict=True)
-            ]
-            figures[name] = paired_interval(streams, self.swing)._asdict()
-        return figures
+
+    def scores(self, marks: Sequence[Mapping[str, Marks]]) -> dict[str, Any]:
+        """Each arm's, averaged over the runs, and the judge's other scores likewise."""
+        scores: dict[str, Any] = {arm: fmean(own[arm].score() for own in marks) for arm in ARMS}
+        for arm in ARMS:
+            others = [self.judge.beside(own[arm]) for own in marks]
+            for name in others[0]:
+                scores.setdefault(name, {})[arm] = fmean(other[name] for other in others)
+        return scores
+
+    def _parts(self, shown: Sequence[np.ndarray], label: int | None = None) -> list[dict[str, Marks]]:
+        parts = []
+        for run, images in zip(self.runs, shown, strict=True):
+            distinct = {marks: marks.part(images, label) for marks in set(run.marks.values())}
+            parts.append({arm: distinct[marks] for arm, marks in run.marks.items()})
+        return parts
 
 
 def summary(
-    subject: Subject,
+    judge: Judge,
     samples: Sequence[Sample],
     runs: Sequence[Run],
     *,
@@ -71,17 +96,9 @@ def summary(
     against_twins: bool,
     warnings: Sequence[str],
 ) -> dict[str, Any]:
-    figures, everything = Figures(samples, runs, subject.classifies), np.arange(len(samples))
-    overall = figures.of(everything)
-    if subject.classifies:
-        metric = "agreement with the clean twins" if against_twins else "accuracy"
-        by_class = {label: figures.of(own) for label, own in members(np.array([s.label for s in samples])).items()}
-    else:
-        metric = "mIoU against the clean twins" if against_twins else "mIoU"
-        present = np.flatnonzero(runs[0].marks["unadapted"][:, 2].any(0)).tolist()
-        shown = np.any([marks[:, 1] > 0 for run in runs for marks in run.marks.values()], axis=0)  # true or predicted
-        by_class = {label: figures.of(everything[shown[:, label]], slice(label, label + 1)) for label in present}
-        overall["pixel_accuracy"] = {arm: fmean(float(share_right(r.marks[arm].sum(0))) for r in runs) for arm in ARMS}
+    subject, figures = judge.subject, Figures(judge, samples, runs)
+    metric, overall = judge.twins_metric if against_twins else judge.metric, figures.of(np.arange(len(samples)))
+    classes = judge.classes(samples, [marks for run in runs for marks in run.marks.values()])
     domains = {samples[own[0]].domain: own for own in members(numbered(s.domain for s in samples)).values()}
     return {
         "format_version": FORMAT_VERSION,
@@ -97,8 +114,8 @@ def summary(
         "scenes": int(figures.scenes.max()) + 1,
         "overall": overall,
         "domains": {name: figures.of(own) for name, own in domains.items() if name is not None},
-        "classes": {subject.names.title(label): own for label, own in by_class.items()},
-        "timeline": _timeline(runs),
+        "classes": {subject.names.title(label): figures.of(*part) for label, part in classes.items()},
+        "timeline": figures.timeline(),
         "runs": [_record(run) for run in runs],
     }
 
@@ -118,21 +135,11 @@ def verdict(metric: str, overall: Mapping[str, Any]) -> str:
     )
 
 
-def _timeline(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    length = len(runs[0].order)
-    spans = np.array_split(np.arange(length), min(MOST_SPANS, max(1, length // SHORTEST_SPAN)))
-    return [
-        {"first": int(span[0]), "last": int(span[-1])}
-        | {arm: fmean(float(score(run.marks[arm][run.order[span]].sum(0))) for run in runs) for arm in ARMS}
-        for span in spans
-    ]
-
-
 def _record(run: Run) -> dict[str, Any]:
     served = {route: len(own) for route, own in members(run.routes).items()}
     return {
         "seed": run.seed,
-        **{arm: float(score(run.marks[arm].sum(0))) for arm in ARMS},
+        **{arm: run.marks[arm].score() for arm in ARMS},
         "experts": [
             asdict(expert)
             | {"merged": list(expert.merged), "served": sum(served.get(i, 0) for i in (expert.id, *expert.merged))}

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from ..media.images import thumbnail
 from ..media.picture import Picture
-from ..palette import overlay
 from . import results
 from .data import Folder, read
 from .gallery import Exhibit, Gallery
-from .orders import ORDERS, arranged, flattery
-from .results import Run
+from .judges import judge_of
+from .judges.base import Case, Judge
+from .orders import ORDERS, arranged
+from .results import ARMS, Run
 from .samples import Sample, scenes
-from .scores import marks_of_answers, marks_of_mask, share_right
+from .scores import Marks
 from .subject import Subject, Wrapper
 
 MOST_SEEDS = 100
@@ -54,20 +53,16 @@ def evaluate(
     if not model.is_calibrated:
         raise ValueError('This model has no calibration. Call model.calibrate("folder/of/clean/images") first.')
     subject = Subject(model, batch_size)
-    samples = read(data, subject, masks, twins)
-    notes = []
-    if subject.classifies and (note := flattery(samples, order)):
-        notes.append(note)
-    if subject.reduces_labels and not subject.classifies and twins is None:
-        notes.append("The processor has do_reduce_labels, so 0 in a mask is not scored, and 1 is the first class.")
+    judge, samples = judge_of(subject), read(data, subject, masks, twins)
+    notes = judge.begin(samples, order, against_twins=twins is not None)
     for note in notes:
         warnings.warn(note, stacklevel=3)
 
-    trial = Trial(subject, samples)
+    trial = Trial(judge, samples)
     with tqdm(total=len(samples) * len(seeds), unit="image", disable=not show_progress) as progress:
         runs = [trial.run(seed, arranged(samples, order, seed), progress) for seed in seeds]
     helped, harmed = trial.helped.exhibits(), trial.harmed.exhibits()
-    summary = results.summary(subject, samples, runs, order=order, against_twins=twins is not None, warnings=notes)
+    summary = results.summary(judge, samples, runs, order=order, against_twins=twins is not None, warnings=notes)
     return Evaluation(
         summary | {"helped": [e.facts for e in helped], "harmed": [e.facts for e in harmed]}, helped, harmed
     )
@@ -89,81 +84,44 @@ def _checked_seeds(order: str, seeds: Sequence[int]) -> list[int]:
 class Trial:
     """Runs over one set of samples. The first also scores the unadapted model, and fills the galleries."""
 
-    def __init__(self, subject: Subject, samples: Sequence[Sample]) -> None:
-        self.subject, self.samples, self.scenes = subject, samples, scenes(samples)
+    def __init__(self, judge: Judge, samples: Sequence[Sample]) -> None:
+        self.judge, self.samples, self.scenes = judge, samples, scenes(samples)
         self.helped, self.harmed = Gallery(), Gallery()
-        self.unadapted: np.ndarray | None = None
+        self.unadapted: Marks | None = None
 
     def run(self, seed: int, order: np.ndarray, progress: tqdm) -> Run:
-        subject, model = self.subject, self.subject.fresh()
-        parts = 1 if subject.classifies else len(subject.names.labels)
-        unadapted, before_cfa, adapted = np.zeros((3, len(order), 3, parts), np.int32)
+        judge, model, first = self.judge, self.judge.subject.fresh(), self.unadapted is None
+        unadapted, before_cfa, adapted = (list[Any]([None] * len(order)) for _ in ARMS)
         routes = np.zeros(len(order), np.int64)
         waiting: deque[tuple[int, Picture]] = deque()
 
         def images() -> Iterator[Picture]:
             for index in order.tolist():
-                waiting.append((index, self.samples[index].load(subject.needs)))
+                waiting.append((index, self.samples[index].load(judge.subject.needs)))
                 yield waiting[-1][1]
 
-        for pixels in subject.batches(images()):
-            out = model(pixels)
-            after, before = subject.task.logits_of(out)
-            plain = subject.unadapted(pixels) if self.unadapted is None else None
-            for row, (index, image) in enumerate(waiting.popleft() for _ in range(len(pixels))):
-                truth = self._truth(self.samples[index], image)
-                routes[index] = int(out.expert_ids[row])
-                adapted[index] = before_cfa[index] = self._marks(truth, after[row], image)
-                if not before[row].equal(after[row]):
-                    before_cfa[index] = self._marks(truth, before[row], image)
-                if plain is not None:
-                    unadapted[index] = self._marks(truth, plain[row], image)
-                    right = (float(share_right(unadapted[index])), float(share_right(adapted[index])))
-                    self._offer(index, image, truth, (plain[row], after[row]), right)
-            progress.update(len(pixels))
-        if self.unadapted is None:
-            self.unadapted = unadapted
-        marks = {"unadapted": self.unadapted, "before_cfa": before_cfa, "adapted": adapted}
+        for answers in judge.answers(model, images(), unadapted=first):
+            index, image = waiting.popleft()
+            truth, routes[index] = judge.truth(self.samples[index], image), answers.expert_id
+            adapted[index] = before_cfa[index] = judge.mark(truth, answers.adapted, image)
+            if answers.before_cfa is not answers.adapted:
+                before_cfa[index] = judge.mark(truth, answers.before_cfa, image)
+            if first:
+                unadapted[index] = judge.mark(truth, answers.unadapted, image)
+                both = {"unadapted": answers.unadapted, "adapted": answers.adapted}
+                self._offer(index, Case(image, truth, both, {"unadapted": unadapted[index], "adapted": adapted[index]}))
+            progress.update()
+        self.unadapted, after = self.unadapted or judge.marks(unadapted), judge.marks(adapted)
+        before = after if all(map(operator.is_, before_cfa, adapted)) else judge.marks(before_cfa)
+        marks = {"unadapted": self.unadapted, "before_cfa": before, "adapted": after}
         return Run(seed, order, marks, routes, model.experts)
 
-    def _truth(self, sample: Sample, image: Picture) -> np.ndarray:
-        if sample.mask is None:
-            return np.array(sample.label)
-        if (mask := sample.mask()).shape != (image.height, image.width):
-            raise ValueError(
-                f"{sample.title} is {image.width} x {image.height}, but its mask is {mask.shape[1]} x {mask.shape[0]}."
-            )
-        return mask
+    def _offer(self, index: int, case: Case) -> None:
+        change, rank = self.judge.change(case)
+        if change:
+            gallery = self.helped if change > 0 else self.harmed
+            gallery.offer(self.scenes[index], rank, partial(self._exhibit, self.samples[index], case))
 
-    def _marks(self, truth: np.ndarray, logits: Tensor, image: Picture) -> np.ndarray:
-        answer = self.subject.answer(logits, image)
-        if self.subject.classifies:
-            return marks_of_answers(answer == truth)
-        return marks_of_mask(truth, answer, len(self.subject.names.labels))
-
-    def _offer(
-        self, index: int, image: Picture, truth: np.ndarray, logits: Sequence[Tensor], right: Sequence[float]
-    ) -> None:
-        """A classifier's answers that turned rank by the change in the true class's score."""
-        if change := right[1] - right[0]:
-            gallery, rank = self.helped if change > 0 else self.harmed, abs(change)
-            if self.subject.classifies:
-                scores = self.subject.task.scores(torch.stack(list(logits)))
-                before, after = scores.float().softmax(1)[:, int(truth)].tolist()
-                rank = (after - before) * np.sign(change)
-            gallery.offer(self.scenes[index], rank, partial(self._exhibit, index, image, truth, logits, right))
-
-    def _exhibit(
-        self, index: int, image: Picture, truth: np.ndarray, logits: Sequence[Tensor], right: Sequence[float]
-    ) -> Exhibit:
-        names, sample = self.subject.names, self.samples[index]
-        answers = dict(zip(("unadapted", "adapted"), (self.subject.answer(row, image) for row in logits), strict=True))
-        facts: dict[str, Any] = {"image": sample.title, "domain": sample.domain}
-        pictures = [("image", thumbnail(image.image))]
-        if self.subject.classifies:
-            facts |= {role: names.title(int(answer)) for role, answer in {"truth": truth, **answers}.items()}
-        else:
-            facts |= dict(zip(answers, right, strict=True))
-            masks = {"truth": np.where(truth < 0, len(names.labels), truth), **answers}
-            pictures += [(role, thumbnail(overlay(image.image, mask, names.labels))) for role, mask in masks.items()]
-        return Exhibit(facts, pictures)
+    def _exhibit(self, sample: Sample, case: Case) -> Exhibit:
+        exhibit = self.judge.exhibit(case)
+        return replace(exhibit, facts={"image": sample.title, "domain": sample.domain} | exhibit.facts)

@@ -6,7 +6,47 @@ intersection, the union, and the true pixels. Marks add up over images, so no ma
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
 import numpy as np
+
+
+class Marks(Protocol):
+    """How one method did on some images. A detector's do not add up: see `Matches`."""
+
+    most_groups: ClassVar[int | None]  # that `left_out` can afford
+
+    def part(self, images: np.ndarray, label: int | None = None) -> Marks:
+        """Those of these images in this order, and of one class or all."""
+
+    def telling(self) -> np.ndarray:
+        """Whether each image has anything true in it."""
+
+    def score(self) -> float: ...
+
+    def left_out(self, groups: np.ndarray) -> np.ndarray:
+        """The score without each group of images in turn. `groups` has a number from 0 for each image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    marks: np.ndarray  # (images, 3, K)
+    most_groups: ClassVar[int | None] = None
+
+    def part(self, images: np.ndarray, label: int | None = None) -> Sums:
+        return Sums(self.marks[images, :, slice(None) if label is None else slice(label, label + 1)])
+
+    def telling(self) -> np.ndarray:
+        return self.marks[:, 2].any(1)
+
+    def score(self) -> float:
+        return float(score(self.marks.sum(0)))
+
+    def left_out(self, groups: np.ndarray) -> np.ndarray:
+        sums = np.zeros((groups.max() + 1, *self.marks.shape[1:]), np.int64)
+        np.add.at(sums, groups, self.marks)
+        return score(sums.sum(0) - sums)
 
 
 def marks_of_answers(hit: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ def named(name: str, split: str | None) -> Any:
     path = Path(name).expanduser()
     saved = any((path / marker).is_file() for marker in _SAVED)
     stored = saved or (path.is_dir() and any(any(path.glob(f"{level}*.parquet")) for level in ("", "*/")))
-    on_hub = not path.exists() and re.fullmatch(REPO_ID, name) and path.suffix.lower() not in (".csv", ".tsv")
+    on_hub = not path.exists() and re.fullmatch(REPO_ID, name) and path.suffix.lower() not in (".csv", ".tsv", ".json")
     if not (stored or on_hub):
         if not path.exists():
             raise FileNotFoundError(f"There is no folder or file {name}.")

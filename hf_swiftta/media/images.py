@@ -43,10 +43,10 @@ def load_image(source: ImageLike) -> Image.Image:
     return load_picture(source).image
 
 
-def thumbnail(image: Image.Image) -> str:
+def thumbnail(image: Image.Image, size: tuple[int, int] = (200, 150)) -> str:
     """A small JPEG in base 64, for a page that needs no other file."""
     buffer = io.BytesIO()
-    small = ImageOps.pad(image.reduce(max(1, min(image.size) // 300)), (200, 150), color="white")
+    small = ImageOps.pad(image.reduce(max(1, min(image.size) // (2 * size[1]))), size, color="white")
     small.save(buffer, "JPEG", quality=80)
     return base64.b64encode(buffer.getvalue()).decode()
 

@@ -1,0 +1,133 @@
+"""A detector is scored by COCO's AP, over all its candidates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ImageOps
+
+from ...media.images import thumbnail
+from ...media.picture import Picture
+from ...outputs import Detection
+from ...palette import boxed
+from ...tasks.detection import Boxes
+from ..boxes import SURE, coco_samples
+from ..gallery import Exhibit
+from ..matches import CROWD, FALSE, HIT, Matched, Matches, match
+from ..samples import Sample
+from ..subject import Wrapper
+from .base import Answers, Case, Judge
+
+DRAWN = 0.5  # the score above which a box counts in the galleries, as in `predict` by default
+PICTURE = (360, 270)
+
+
+class BoxJudge(Judge):
+    metric, twins_metric = "AP", "AP against the clean twins"
+    scored: list[int]  # the classes that have true boxes
+
+    def read(self, data: Any, masks: Path | None) -> list[Sample]:
+        if not isinstance(data, Path):
+            raise ValueError(
+                "A detector is scored on COCO's JSON. A `datasets` set does not say what form its boxes have."
+            )
+        return coco_samples(data, self.names)
+
+    def answered(self, samples: Sequence[Sample], twins: Sequence[Sample]) -> list[Sample]:
+        """A twin may be of another size than its image, and may serve several."""
+        needs, sure = self.subject.needs, dict[Sample, tuple[Boxes, np.ndarray]]()
+        for twin in dict.fromkeys(twins):
+            image = twin.load(needs)
+            sure[twin] = _boxes(self._unadapted([image], SURE)[0]), _corner(image)
+        return [
+            replace(sample, boxes=boxes._replace(boxes=boxes.boxes * (_corner(sample.load(needs)) / corner)))
+            for sample, (boxes, corner) in zip(samples, (sure[twin] for twin in twins), strict=True)
+        ]
+
+    def begin(self, samples: Sequence[Sample], order: str, against_twins: bool) -> list[str]:
+        truths = [sample.boxes for sample in samples if sample.boxes]
+        self.scored = np.unique(np.concatenate([own.label_ids[own.scores != CROWD] for own in truths])).tolist()
+        if not self.scored:
+            raise ValueError(
+                f"The model finds no box with a score above {SURE} in any twin, so there is nothing to score."
+                if against_twins
+                else "The data has no boxes, or only crowds, so there is nothing to score."
+            )
+        return []
+
+    def truth(self, sample: Sample, image: Picture) -> Boxes | None:
+        return sample.boxes
+
+    def answers(self, model: Wrapper, images: Iterable[Picture], unadapted: bool) -> Iterator[Answers]:
+        images = iter(images)
+        while batch := list(itertools.islice(images, self.subject.batch_size)):
+            adapted = model.predict(batch, threshold=0, batch_size=len(batch))
+            plain = map(_boxes, self._unadapted(batch, 0)) if unadapted else [None] * len(batch)
+            for own, found in zip(plain, adapted, strict=True):
+                boxes = _boxes(found)
+                yield Answers(own, boxes, boxes, found.expert_id)
+
+    def _unadapted(self, images: list[Picture], threshold: float) -> list[Detection]:
+        with self.subject.model.disabled():
+            return self.subject.model.predict(images, threshold=threshold, batch_size=len(images))
+
+    def mark(self, truth: Boxes, answer: Boxes, image: Picture) -> Matched:
+        return match(truth, _only(answer, np.isin(answer.label_ids, self.scored)))
+
+    def change(self, case: Case) -> tuple[float, float]:
+        before, after = map(_counts, case.marks.values())
+        change = (after["found"] - after["false"]) - (before["found"] - before["false"])
+        return change, abs(change)
+
+    def exhibit(self, case: Case) -> Exhibit:
+        image = ImageOps.contain(case.image.image, PICTURE)  # first, or the captions could not be read
+        scale, title = np.tile(image.size, 2) / _corner(case.image), self.names.title
+        captions = [
+            title(label) + " (crowd)" * bool(score == CROWD) for _, label, score in zip(*case.truth, strict=True)
+        ]
+        pictures = {"truth": boxed(image, case.truth.boxes * scale, case.truth.label_ids, captions)}
+        for arm, found in case.answers.items():
+            drawn = _only(found, (found.scores > DRAWN) & np.isin(found.label_ids, self.scored))
+            captions = [f"{title(label)} {score:.2f}" for _, label, score in zip(*drawn, strict=True)]
+            pictures[arm] = boxed(image, drawn.boxes * scale, drawn.label_ids, captions)
+        facts = {"truth": len(case.marks["adapted"][1]), **{arm: _counts(own) for arm, own in case.marks.items()}}
+        caption = (
+            "{unadapted[found]} of {truth} found and {unadapted[false]} false, "
+            "and now {adapted[found]} found and {adapted[false]} false."
+        ).format(**facts)
+        return Exhibit(facts, [(role, thumbnail(picture, PICTURE)) for role, picture in pictures.items()], caption)
+
+    def marks(self, marks: Sequence[Matched]) -> Matches:
+        return Matches.of(marks)
+
+    def beside(self, marks: Matches) -> dict[str, float]:
+        return {"ap50": marks.at_half().score()}
+
+    def classes(self, samples: Sequence[Sample], marks: Sequence[Any]) -> dict[int, tuple[np.ndarray, int | None]]:
+        everything = np.arange(len(samples))
+        return {label: (everything, label) for label in self.scored}
+
+
+def _boxes(found: Detection) -> Boxes:
+    return Boxes(found.boxes, found.label_ids, found.scores)
+
+
+def _only(boxes: Boxes, kept: np.ndarray) -> Boxes:
+    return Boxes(*(values[kept] for values in boxes))
+
+
+def _corner(image: Picture) -> np.ndarray:
+    """Its size, for both corners of a box."""
+    return np.array([image.width, image.height] * 2)
+
+
+def _counts(matched: Matched) -> dict[str, int]:
+    """Of the boxes that are drawn, at an IoU of 0.5."""
+    found, _ = matched
+    fates = found["fates"][found["score"] > DRAWN, 0]
+    return {"found": int((fates == HIT).sum()), "false": int((fates == FALSE).sum())}
