@@ -76,31 +76,42 @@ def load(path: Path) -> Coco:
 
 def files_in(root: Path) -> dict[str | None, Path]:
     """The file that `root` is or holds, under None. Or else that of each of its folders, which are domains."""
-    if own := _file_in(root) if root.is_dir() else root:
-        return {None: own}
-    folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
-    found: dict[str | None, Path] = {folder.name: file for folder in folders if (file := _file_in(folder))}
-    if not found:
+    if not root.is_dir():
+        return {None: root}
+    own = _candidates(root)
+    if not _customary(own):
+        folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
+        held = {folder: found for folder in folders if (found := _customary(_candidates(folder)))}
+        if len(held) > 1 and any(_SPLIT.fullmatch(folder.name) for folder in held):
+            raise ValueError(f"{root} holds the splits {[f.name for f in held]}. Name the folder of one of them.")
+        if held:
+            return {folder.name: _one(folder, found) for folder, found in held.items()}
+    if not own:
         raise ValueError(
             f"A detector is scored on boxes, and {root} holds no COCO JSON file, such as annotations.json. "
             "Images with no labels can be scored against their clean twins (--twins; twins=)."
         )
-    if len(found) > 1 and any(_SPLIT.fullmatch(str(name)) for name in found):
-        raise ValueError(f"{root} holds the splits {list(found)}. Name the folder of one of them.")
-    return found
+    return {None: _one(root, _customary(own) or own)}
 
 
-def _file_in(folder: Path) -> Path | None:
-    near = [folder, *(path for path in folder.iterdir() if _holds_annotations(path))]
+def _candidates(folder: Path) -> list[Path]:
+    near, whole = [folder, *filter(_holds_annotations, folder.iterdir())], folder.resolve()
     found = sorted(p for own in near for p in own.iterdir() if p.suffix.lower() == ".json" and p.name[0] != ".")
-    whole = folder.resolve()
-    if not found and (beside := whole.parent / "annotations" / f"instances_{whole.name}.json").is_file():
-        return beside
-    found = [path for path in found if _CUSTOMARY.search(path.stem)] or found
-    found = [path for path in found if any(own.name == _split(path) for own in _image_folders(path))] or found
+    beside = whole.parent / "annotations" / f"instances_{whole.name}.json"
+    return [beside] if not found and beside.is_file() else found
+
+
+def _customary(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if _CUSTOMARY.search(path.stem)]
+
+
+def _one(folder: Path, found: Sequence[Path]) -> Path:
+    """COCO's own download has a file for each split, of which most people fetch one's images."""
+    if len(found) > 1:
+        found = [path for path in found if any(own.name == _split(path) for own in _image_folders(path))] or found
     if len(found) > 1:
         raise ValueError(f"The boxes of {folder} could be in {found[0]} or {found[1]}. Name the one COCO JSON file.")
-    return found[0] if found else None
+    return found[0]
 
 
 def _holds_annotations(path: Path) -> bool:
