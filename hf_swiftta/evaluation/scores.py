@@ -38,7 +38,7 @@ class Sums:
         return Sums(self.marks[images, :, slice(None) if label is None else slice(label, label + 1)])
 
     def telling(self) -> np.ndarray:
-        return self.marks[:, 2].any(1)
+        return self.marks[:, 2].sum(1) > 0
 
     def score(self) -> float:
         return float(score(self.marks.sum(0)))

@@ -15,7 +15,7 @@ from ...media.images import thumbnail
 from ...media.picture import Picture
 from ...outputs import Detection
 from ...palette import boxed
-from ...tasks.detection import Boxes
+from ...tasks.detection import THRESHOLD, Boxes
 from ..boxes import SURE, coco_samples
 from ..gallery import Exhibit
 from ..matches import CROWD, FALSE, HIT, Matched, Matches, match
@@ -23,7 +23,6 @@ from ..samples import Sample
 from ..subject import Wrapper
 from .base import Answers, Case, Judge
 
-DRAWN = 0.5  # the score above which a box counts in the galleries, as in `predict` by default
 PICTURE = (360, 270)
 
 
@@ -92,14 +91,15 @@ class BoxJudge(Judge):
         ]
         pictures = {"truth": boxed(image, case.truth.boxes * scale, case.truth.label_ids, captions)}
         for arm, found in case.answers.items():
-            drawn = _only(found, (found.scores > DRAWN) & np.isin(found.label_ids, self.scored))
+            drawn = _only(found, (found.scores > THRESHOLD) & np.isin(found.label_ids, self.scored))
             captions = [f"{title(label)} {score:.2f}" for _, label, score in zip(*drawn, strict=True)]
             pictures[arm] = boxed(image, drawn.boxes * scale, drawn.label_ids, captions)
-        facts = {"truth": len(case.marks["adapted"][1]), **{arm: _counts(own) for arm, own in case.marks.items()}}
+        true, (before, after) = int((case.truth.scores != CROWD).sum()), map(_counts, case.marks.values())
+        facts = {"truth": true, "unadapted": before, "adapted": after}
         caption = (
-            "{unadapted[found]} of {truth} found and {unadapted[false]} false, "
-            "and now {adapted[found]} found and {adapted[false]} false."
-        ).format(**facts)
+            f"{before['found']} of {true} found and {before['false']} false, "
+            f"and now {after['found']} found and {after['false']} false."
+        )
         return Exhibit(facts, [(role, thumbnail(picture, PICTURE)) for role, picture in pictures.items()], caption)
 
     def marks(self, marks: Sequence[Matched]) -> Matches:
@@ -129,5 +129,5 @@ def _corner(image: Picture) -> np.ndarray:
 def _counts(matched: Matched) -> dict[str, int]:
     """Of the boxes that are drawn, at an IoU of 0.5."""
     found, _ = matched
-    fates = found["fates"][found["score"] > DRAWN, 0]
+    fates = found["fates"][found["score"] > THRESHOLD, 0]
     return {"found": int((fates == HIT).sum()), "false": int((fates == FALSE).sum())}
