@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +73,8 @@ def chosen(args: argparse.Namespace) -> list[streams.Stream]:
         "cameras": lambda root: streams.cameras(root, args.every, args.seed),
     }
     found = [stream for flag, read in readers.items() if vars(args)[flag] for stream in read(vars(args)[flag])]
-    wanted = set()
-    for pattern in args.streams or ["*"]:
-        if not (own := {s for s in found if fnmatchcase(s.name, pattern) or fnmatchcase(s.name, f"{pattern}/*")}):
-            raise ValueError(f"No stream is named {pattern!r}. There are {', '.join(s.name for s in found) or 'none'}.")
-        wanted |= own
-    return [stream for stream in found if stream in wanted]
+    wanted = launch.chosen_streams([stream.name for stream in found], args.streams)
+    return [stream for stream in found if stream.name in wanted]
 
 
 def main() -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -45,6 +46,26 @@ class Yardstick:
     @property
     def per_image(self) -> float:
         return self.seconds / self.images
+
+
+def paired_cost(
+    method: Callable[[Tensor], T], plain: Callable[[Tensor], Any], batches: Iterable[Tensor]
+) -> tuple[dict[str, float], list[T]]:
+    """A method's time over a plain pass's, and its outputs. Both see each batch, and they take turns to go first."""
+    outputs, own, others, shapes = list[T](), list[float](), list[float](), set[torch.Size]()
+    for index, pixels in enumerate(batches):
+        if pixels.shape not in shapes:  # the first call of a shape builds its kernels
+            shapes.add(pixels.shape)
+            method(pixels)
+        if index % 2:
+            others.append(timed(pixels.device, plain, pixels)[1])
+        output, seconds = timed(pixels.device, method, pixels)
+        if not index % 2:
+            others.append(timed(pixels.device, plain, pixels)[1])
+        outputs.append(output)
+        own.append(seconds)
+    median = statistics.median(a / b for a, b in zip(own, others, strict=True))
+    return {"median_of_ratios": median, "ratio_of_sums": sum(own) / sum(others)}, outputs
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,16 @@ def method_fields(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
             raise ValueError(f"--set {key}: write METHOD.FIELD=VALUE, with a method from --methods {list(fields)[1:]}.")
         fields[method][field] = value
     return fields
+
+
+def chosen_streams(names: Sequence[str], patterns: Sequence[str] | None) -> list[str]:
+    """Those that `--streams` names: in full, by their start, or by a pattern."""
+    wanted = set()
+    for pattern in patterns or ["*"]:
+        if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")}):
+            raise ValueError(f"No stream is named {pattern!r}. There are {', '.join(names) or 'none'}.")
+        wanted |= own
+    return [name for name in names if name in wanted]
 
 
 def bank_method(args: argparse.Namespace) -> str | None:

@@ -113,13 +113,18 @@ def cameras(root: Path, every: int | None, seed: int) -> Iterator[Stream]:
     if not (found := _footage(root)):
         raise ValueError(f"{root} holds no videos and no folders of frames.")
     for name, path in found.items():
-        reel = Reel.of_footage(path)
-        reel = reel.part(slice(None, None, every or math.ceil(len(reel) / MOST_CAMERA_FRAMES)))
-        if len(reel) < 3:
-            raise ValueError(f"{path} gives {len(reel)} frames, too few to calibrate on a third of them.")
-        first, rest = reel.part(slice(len(reel) // 3)), reel.part(slice(len(reel) // 3, None))
+        first, rest = recording(path, every)
         yield Stream(f"cameras/{name}/clean", rest, rest, calibration=first, segmented=True)
         yield Stream(f"cameras/{name}/night", rest.at_night(seed), rest, calibration=first, segmented=True)
+
+
+def recording(path: Path, every: int | None) -> tuple[Reel, Reel]:
+    """A fixed camera's first third, and the rest."""
+    reel = Reel.of_footage(path)
+    reel = reel.part(slice(None, None, every or math.ceil(len(reel) / MOST_CAMERA_FRAMES)))
+    if len(reel) < 3:
+        raise ValueError(f"{path} gives {len(reel)} frames, too few to calibrate on a third of them.")
+    return reel.part(slice(len(reel) // 3)), reel.part(slice(len(reel) // 3, None))
 
 
 def _footage(root: Path) -> dict[str, Path]:

@@ -46,6 +46,9 @@ class Reel:
     def part(self, which: slice) -> Reel:
         return Reel(self.frames[which], f"({self.about})[{which}]")
 
+    def singles(self) -> list[Reel]:
+        return [self.part(slice(index, index + 1)) for index in range(len(self))]
+
     def changed(self, change: Callable[[Image.Image], Image.Image]) -> Reel:
         frames = [partial(lambda frame: change(frame()), frame) for frame in self.frames]
         return Reel(frames, f"{change.__name__}({self.about})")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from ...config import SwiTTAConfig
 from ...presets import resolve
 from ...serving import server_of
+from ...tasks import DETECTION
 from ...wrapper import SwiTTAWrapper
 from .autocontrast import AutoContrast
 from .base import Method
@@ -40,6 +42,8 @@ OURS: dict[str, Callable[..., SwiTTAConfig]] = {
 }
 #: These only rework the unadapted model's logits and features, so they share its pass.
 REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone, "recentre": Recentre}
+#: The other baselines and the refiners need one answer an image or a pixel.
+FOR_DETECTORS = ("source", "autocontrast", "bn", *OURS)
 
 #: By the kind of model, where a method's best setting is not its paper's. `docs/results.md` has the search.
 TUNED: dict[str, dict[str, dict[str, Any]]] = {
@@ -68,6 +72,8 @@ def is_random(name: str) -> bool:
 def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> dict[str, Any]:
     """All of a method's settings for this model, with `fields` checked and applied."""
     engine = server_of(wrapper).engine
+    if wrapper.task == DETECTION and name not in FOR_DETECTORS:
+        raise ValueError(f"The method {name} does not suit a detector. Choose from {', '.join(FOR_DETECTORS)}.")
     if name in OURS:
         return vars(resolve(OURS[name](**fields), engine.task, engine.targets))
     parameters = inspect.signature(_class(name)).parameters.values()
@@ -78,6 +84,17 @@ def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> di
             raise ValueError(f"Cannot set {name}.{field} to {value!r}. Its settings and their defaults are {known}.")
     kind = "segmenter" if engine.task.dense else "CNN" if engine.targets.statistics else "classifier"
     return known | TUNED[kind].get(name, {}) | dict(fields)
+
+
+def variants(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each one's title, method and `resolved` settings. A list among the fields makes one variant a value."""
+    lists = {field: value if isinstance(value, list) else [value] for field, value in fields.items()}
+    if not all(lists.values()):
+        raise ValueError(f"--set gives {name} an empty list.")
+    for values in itertools.product(*lists.values()):
+        picked = dict(zip(lists, values, strict=True))
+        title = " ".join([name, *(f"{field}={picked[field]}" for field in lists if len(lists[field]) > 1)])
+        yield title, name, resolved(name, picked, wrapper)
 
 
 def build(name: str, settings: Mapping[str, Any], seed: int, load: Callable[[SwiTTAConfig], SwiTTAWrapper]) -> Any:

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from ...experts.gradient import LOSS_SCALE
+from ...models.norms import norms_in
 from ...outputs import SwiTTAOutput
 
 _FILE = "method.safetensors"
+
+
+class Queries(NamedTuple):
+    """What a baseline returns for a detector, as the host gives them."""
+
+    logits: Tensor
+    pred_boxes: Tensor
 
 
 class Method(ABC):
     """Built from a model of its own. Sees a stream's pixels in order, and never a label or a domain."""
 
     @abstractmethod
-    def __call__(self, pixels: Tensor) -> Tensor | SwiTTAOutput:
-        """Predict, then learn. Returns the logits."""
+    def __call__(self, pixels: Tensor) -> Tensor | Queries | SwiTTAOutput:
+        """Predict, then learn. Returns the logits, and a detector's boxes."""
 
     def tensors(self) -> Mapping[str, Tensor]:
         """What changes as it learns, for runs that resume midway. `load` copies into these."""
@@ -41,12 +51,31 @@ def logits_of(model: nn.Module, pixels: Tensor) -> Tensor:
     return getattr(output, "logits", output).float()
 
 
-def use_batch_statistics(model: nn.Module) -> bool:
-    """Make every BatchNorm normalise by the batch in hand. Returns whether there is any."""
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+def use_batch_statistics(model: nn.Module, share: float = 1.0) -> bool:
+    """Give the batch in hand a share in the statistics of every norm that stores them for feature maps.
+
+    Returns whether there is any.
+    """
+    norms = [n for n in norms_in(model, ()).values() if not isinstance(n.module, (nn.BatchNorm1d, nn.BatchNorm3d))]
     for norm in norms:
-        norm.track_running_stats, norm.running_mean, norm.running_var = False, None, None
+        if share == 1 and isinstance(module := norm.module, nn.BatchNorm2d):
+            module.track_running_stats, module.running_mean, module.running_var = False, None, None
+        else:
+            norm.module.register_forward_pre_hook(partial(_restandardised, share, norm.eps))
     return bool(norms)
+
+
+def _restandardised(share: float, eps: float, norm: Any, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The input of which the stored statistics make what the mixed ones would make of the given one."""
+    hidden, *rest = given
+    if hidden.ndim != 4:
+        return given
+    stored_mean, stored_variance = norm.running_mean.float(), norm.running_var.float()
+    mean = (values := hidden.float()).mean((0, 2, 3))
+    variance = (values - mean[:, None, None]).square().mean((0, 2, 3))
+    scale = ((stored_variance + eps) / (stored_variance.lerp(variance, share) + eps)).sqrt()
+    shift = stored_mean - scale * stored_mean.lerp(mean, share)
+    return torch.addcmul(shift[:, None, None], values, scale[:, None, None]).to(hidden.dtype), *rest
 
 
 def norm_parameters(model: nn.Module) -> list[nn.Parameter]:

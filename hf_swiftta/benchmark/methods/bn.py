@@ -9,9 +9,16 @@ from .ours import Source
 
 
 class BatchStatistics(Source):
-    """Every BatchNorm normalises by the batch in hand. Nothing is kept between batches."""
+    """Every BatchNorm, frozen or not, normalises by the batch in hand. Nothing is kept between batches.
 
-    def __init__(self, model: nn.Module) -> None:
-        if not use_batch_statistics(model):
-            raise ValueError(f"The method bn needs BatchNorm2d layers, and {type(model).__name__} has none.")
+    With a `share` below 1, the stored mean and variance make up the rest (Schneider et al., 2020).
+    """
+
+    def __init__(self, model: nn.Module, share: float = 1.0) -> None:
+        if not 0 <= share <= 1:
+            raise ValueError(f"bn.share must be from 0 to 1, got {share!r}.")
+        if not use_batch_statistics(model, share):
+            raise ValueError(
+                f"The method bn needs BatchNorm2d layers, frozen or not, and {type(model).__name__} has none."
+            )
         super().__init__(model)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence, Set
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ from torch import Tensor, nn
 
 from ... import cfa
 from ...config import Settings, SwiTTAConfig
+from ...models.form import boxes_in
 from ...outputs import SwiTTAOutput
 from ...wrapper import SwiTTAWrapper
-from .base import Method, logits_of
+from .base import Method, Queries
 
 
 class Source(Method):
@@ -20,8 +23,10 @@ class Source(Method):
         self.model = model.eval()
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return logits_of(self.model, pixels)
+    def __call__(self, pixels: Tensor) -> Tensor | Queries:
+        output = self.model(pixels)
+        logits, boxes = getattr(output, "logits", output).float(), boxes_in(output)
+        return logits if boxes is None else Queries(logits, boxes)
 
 
 class SwiTTA(Method):
@@ -36,6 +41,21 @@ class SwiTTA(Method):
 
     def load(self, folder: Path) -> None:
         self.wrapper = SwiTTAWrapper.from_pretrained(folder, base_model=self.wrapper.model)
+
+
+def expert_ids(model: SwiTTAWrapper) -> set[int]:
+    return {number for expert in model.experts for number in (expert.id, *expert.merged)}
+
+
+def bank_facts(model: SwiTTAWrapper, routes: Sequence[int], started_with: Set[int] = frozenset()) -> dict[str, Any]:
+    """What a stream did to the bank, given the expert that served each frame."""
+    return {
+        "experts_founded": len({*routes, *expert_ids(model)} - started_with - {0}),
+        "experts_withdrawn": sum(expert.withdrawn for expert in model.experts),
+        "share_served_by_experts": sum(map(bool, routes)) / len(routes),
+        "experts": [asdict(expert) for expert in model.experts],
+        "config": asdict(model.swiftta_config),
+    }
 
 
 class CFAAlone:

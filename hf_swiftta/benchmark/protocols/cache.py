@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ...hub.disk import write_atomically
+from ...hub.fingerprint import Fingerprint
+from ...media.processors import settings_of
+from ...wrapper import SwiTTAWrapper
 from ..launch import job_name
 
 
@@ -26,3 +32,18 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(path, data)
         return safetensors.torch.load(path.read_bytes())
+
+
+def identity_of(model: SwiTTAWrapper, attention: str | None) -> tuple[Any, ...]:
+    """What the unadapted model's answers depend on, besides the images."""
+    weights, precision = Fingerprint.of(model.model), (model.dtype, model.device.type, attention)
+    return weights.signs, weights.magnitudes.tolist(), settings_of(model.image_processor), precision
+
+
+def packed(facts: Any) -> Tensor:
+    """Plain data, as a tensor that the cache can hold."""
+    return torch.frombuffer(bytearray(json.dumps(facts), "ascii"), dtype=torch.uint8)
+
+
+def unpacked(facts: Tensor) -> Any:
+    return json.loads(facts.numpy().tobytes())

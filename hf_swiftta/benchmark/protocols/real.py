@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ...config import SwiTTAConfig
 from ...evaluation.subject import Subject
-from ...hub.fingerprint import Fingerprint
-from ...media.processors import settings_of
 from ...wrapper import SwiTTAWrapper
 from ..costs import Yardstick
 from ..datasets.real import Stream
 from ..datasets.reels import Reel
 from ..methods.autocontrast import autocontrast
-from ..methods.ours import Source
+from ..methods.ours import Source, bank_facts, expert_ids
 from ..methods.recentre import Recentre
 from ..runner import Batch, Runner
 from ..scoring.real import kept_of, rows
 from . import head
-from .cache import Cache
+from .cache import Cache, identity_of, packed, unpacked
 from .headless import Headless
 
 
@@ -46,14 +42,7 @@ class Benchmark:
         self.name, self.options, self.cache, self.source = name, options, cache, source
         self.headless = Headless.find(name)
         self.base = self._subject(self._load())
-        weights = Fingerprint.of(self.base.model.model)
-        precision = (self.base.model.dtype, options.device.type, options.attention)
-        self.identity = (
-            weights.signs,
-            weights.magnitudes.tolist(),
-            settings_of(self.base.model.image_processor),
-            precision,
-        )
+        self.identity = identity_of(self.base.model, options.attention)
         self._headed: tuple[str, Subject, Tensor] | None = None
         self._calibrated: tuple[object, Subject] | None = None
 
@@ -113,7 +102,7 @@ class Benchmark:
             reuse=self.options.resume,
         )
         kept |= {name: ours[name] for name in ("before_cfa", "ours")}
-        facts = json.loads(ours["facts"].numpy().tobytes())
+        facts = unpacked(ours["facts"])
         return [{"model": self.name, **row, **facts} for row in rows(stream, order.numpy(), kept, twins)]
 
     def _with_own_head(self, photos: Reel, labels: Tensor) -> tuple[Subject, Tensor]:
@@ -150,7 +139,7 @@ class Benchmark:
 
     def _adapt(self, subject: Subject, stream: Stream, order: list[int]) -> dict[str, Tensor]:
         model, before_cfa, after_cfa, routes, seconds = subject.fresh(), [], [], [], 0.0
-        started_with = {number for expert in model.experts for number in (expert.id, *expert.merged)}
+        started_with = expert_ids(model)
         plain = Yardstick(Source(model.model), self.options.time_every)
         reel = Reel([stream.reel.frames[index] for index in order], "")
         for batch in _shown(subject, model, reel, stream.name, before=plain):
@@ -158,22 +147,16 @@ class Benchmark:
             after_cfa.append(kept_of(batch.logits, batch.pixels))
             routes += batch.expert_ids.tolist()
             seconds += batch.seconds
-        known = {*routes, *(number for expert in model.experts for number in (expert.id, *expert.merged))}
         facts = {
-            "experts_founded": len(known - started_with - {0}),
-            "experts_withdrawn": sum(expert.withdrawn for expert in model.experts),
-            "share_served_by_experts": float(np.mean(np.array(routes) != 0)),
+            **bank_facts(model, routes, started_with),
             "cost": seconds / len(routes) / plain.per_image,
             "plain_seconds_per_image": plain.per_image,
-            "experts": [asdict(expert) for expert in model.experts],
-            "config": asdict(model.swiftta_config),
         }
-        text = torch.frombuffer(bytearray(json.dumps(facts), "ascii"), dtype=torch.uint8)
         return {
             "before_cfa": torch.cat(before_cfa),
             "ours": torch.cat(after_cfa),
             "routes": torch.tensor(routes),
-            "facts": text,
+            "facts": packed(facts),
         }
 
 

@@ -138,18 +138,11 @@ class Benchmark:
         self.jobs = [self._job(*variant, stream) for stream in streams for variant in self.variants]
 
     def _variants(self, base: SwiTTAWrapper) -> list[tuple[str, str, dict[str, Any]]]:
-        """A list in `--set` makes one variant a value."""
-        chosen, variants = launch.method_fields(self.args), []
+        chosen, variants = launch.method_fields(self.args), list[tuple[str, str, dict[str, Any]]]()
         for method, own in chosen.items():
             if self.args.window and method in ("cfa", "swiftta", "swiftta-paper"):
                 own = {"cfa": "window", "cfa_window": self.args.window, **own}
-            lists = {field: value if isinstance(value, list) else [value] for field, value in own.items()}
-            if not all(lists.values()):
-                raise ValueError(f"--set gives {method} an empty list.")
-            for values in itertools.product(*lists.values()):
-                picked = dict(zip(lists, values, strict=True))
-                title = " ".join([method, *(f"{field}={picked[field]}" for field in lists if len(lists[field]) > 1)])
-                variants.append((title, method, methods.resolved(method, picked, base)))
+            variants += methods.variants(method, own, base)
         return variants
 
     def _job(self, title: str, method: str, settings: Mapping[str, Any], stream: Stream) -> Job:
