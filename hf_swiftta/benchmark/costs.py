@@ -33,7 +33,7 @@ class Yardstick:
 
     def __init__(self, plain: Callable[[Tensor], Any], every: int) -> None:
         self.plain, self.every = plain, every
-        self.batches, self.images, self.seconds = 0, 0, 0.0
+        self.batches, self.images, self.values, self.seconds = 0, 0, 0, 0.0
 
     def __call__(self, pixels: Tensor) -> None:
         if self.batches == 0:  # the first call of a shape builds its kernels
@@ -41,6 +41,7 @@ class Yardstick:
         if self.batches % self.every == 0:
             self.seconds += timed(pixels.device, self.plain, pixels)[1]
             self.images += len(pixels)
+            self.values += pixels.numel()
         self.batches += 1
 
     @property

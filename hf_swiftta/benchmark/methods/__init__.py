@@ -103,4 +103,8 @@ def build(name: str, settings: Mapping[str, Any], seed: int, load: Callable[[Swi
         return SwiTTA(load(SwiTTAConfig(**settings)))
     if name in REFINERS:
         return REFINERS[name](**settings)
-    return _class(name)(load(SwiTTAConfig()).model, **settings, **({"seed": seed} if is_random(name) else {}))
+    return baseline(name, settings, load(SwiTTAConfig()).model, seed)
+
+
+def baseline(name: str, settings: Mapping[str, Any], model: Any, seed: int = 0) -> Any:
+    return _class(name)(model, **settings, **({"seed": seed} if is_random(name) else {}))

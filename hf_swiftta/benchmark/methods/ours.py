@@ -23,7 +23,8 @@ class Source(Method):
         self.model = model.eval()
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor | Queries:
+    def __call__(self, pixels: Tensor) -> Any:
+        """The logits, or a detector's `Queries`."""
         output = self.model(pixels)
         logits, boxes = getattr(output, "logits", output).float(), boxes_in(output)
         return logits if boxes is None else Queries(logits, boxes)

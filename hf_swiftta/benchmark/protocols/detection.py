@@ -61,7 +61,7 @@ class Benchmark:
         self.runner = Runner(self.processor, 1, base.device, subject.channels, base.dtype)
         self.variants = [each for own in options.fields.items() for each in methods.variants(*own, base)]
         self.baselines = {
-            title: methods.BASELINES[method](copy.deepcopy(self.model) if method == "bn" else self.model, **settings)
+            title: methods.baseline(method, settings, copy.deepcopy(self.model) if method == "bn" else self.model)
             for title, method, settings in self.variants
             if method not in methods.OURS
         }
@@ -145,13 +145,14 @@ class Benchmark:
         return model
 
     def _adapt(self, model: SwiTTAWrapper, stream: Stream) -> Tensors:
-        plain, found, routes, seconds = Yardstick(Source(self.model), self.options.time_every), [], [], 0.0
+        """Photos differ in size and only some get a plain pass, so the cost compares times a pixel."""
+        plain, found, routes, seconds, values = Yardstick(Source(self.model), self.options.time_every), [], [], 0.0, 0
         for frame in _counted([shot.frame for shot in stream.shots], stream.name):
             batch, boxes = self._shown(model, frame, plain)
             found.append(boxes)
             routes += batch.expert_ids.tolist()
-            seconds += batch.seconds
-        costs = {"cost": seconds / len(routes) / plain.per_image, "plain_seconds_per_image": plain.per_image}
+            seconds, values = seconds + batch.seconds, values + batch.pixels.numel()
+        costs = {"cost": seconds / values * plain.values / plain.seconds, "plain_seconds_per_image": plain.per_image}
         return {
             **{name: torch.stack([own[name] for own in found]) for name in Boxes._fields},
             "routes": torch.tensor(routes),
