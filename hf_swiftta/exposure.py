@@ -41,14 +41,14 @@ class Exposure:
         return {"black": (channels,), "white": (channels,), "colour": (channels,), "usual": (), "least": ()}
 
     @classmethod
-    def fit(cls, samples: Tensor, ends: Tensor | None) -> Exposure:
+    def fit(cls, samples: Tensor, ends: Tensor | None, faintest: float = FAINTEST) -> Exposure:
         """From `sample` of clean frames. `ends`, (2, C), is black and white; by default, the extremes seen."""
         black, white = (samples.amin((0, 2)), samples.amax((0, 2))) if ends is None else ends
         white = torch.where(white == black, black + 1, white)
         values = (samples - black[:, None]) / (white - black)[:, None]
         low, high = _ends(values)
         usual = (high - low).median()
-        least = torch.minimum((high - low).quantile(RAREST), FAINTEST * usual)
+        least = torch.minimum((high - low).quantile(RAREST), faintest * usual)
         return cls(black.contiguous(), white, values.mean((0, 2)), usual, least)
 
     def __call__(self, pixels: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:

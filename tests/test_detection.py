@@ -206,7 +206,7 @@ def test_mirroring_is_numpys():
 def test_the_filter_is_a_convolution_with_the_stated_gains(seed):
     generator = torch.Generator().manual_seed(seed)
     offset, pixels = 3 * torch.randn(3, SIDE, SIDE, generator=generator), torch.randn(1, 3, 17 + seed, 41)
-    gains = np.pad(np.exp(-offset.numpy() / 4).clip(max=6), [(0, 0), (0, 1), (0, 1)], "edge")
+    gains = np.pad(np.exp((offset[0, 0, 0] - offset).numpy() / 4).clip(max=6), [(0, 0), (0, 1), (0, 1)], "edge")
     around = np.abs(np.arange(-SIDE, SIDE + 1))
     even = np.pad(gains, [(0, 0), (0, SIDE - 1), (0, SIDE - 1)], "reflect")
     kernel = np.fft.ifft2(even).real[:, around][:, :, around]
@@ -219,7 +219,7 @@ def test_the_filter_is_a_convolution_with_the_stated_gains(seed):
     )
     expected += (pixels - expected).mean((2, 3), keepdim=True)
     torch.testing.assert_close(ImageFilter(offset, None)(pixels), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(ImageFilter(0 * offset, None)(pixels), pixels, atol=1e-5, rtol=0)
+    torch.testing.assert_close(ImageFilter(0 * offset - 2, None)(pixels), pixels, atol=1e-5, rtol=0)
 
 
 def test_the_filter_takes_a_blurred_spectrum_half_way_back():
@@ -228,6 +228,7 @@ def test_the_filter_takes_a_blurred_spectrum_half_way_back():
     clean = image_filter.measured(sharp).mean(0)
     offset = image_filter.measured(blurred).mean(0) - clean
     left = image_filter.measured(ImageFilter(offset, None)(blurred)).mean(0) - clean
+    offset, left = (spectrum - spectrum[0, 0, 0] for spectrum in (offset, left))
     assert float(left.mean() / offset.mean()) == pytest.approx(0.5, abs=0.05)
 
 

@@ -43,11 +43,12 @@ class ImageFilter:
     exposure: Exposure | None  # which knows black and white
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """(images, C, H, W) to the same. An image keeps its mean colour."""
+        """(images, C, H, W) to the same. An image keeps its mean colour and its contrast: in fog, more does harm."""
         (channels, height, width), device = pixels.shape[1:], pixels.device
         size = _quick(height + 2 * SIDE), _quick(width + 2 * SIDE)
         with full_precision(pixels):
-            gains, colours = (-0.5 * STRENGTH * self.offset).exp().clamp(max=MOST_GAIN), dct_matrix(channels).to(device)
+            lost = 0.5 * (self.offset[0, 0, 0] - self.offset)
+            gains, colours = (STRENGTH * lost).exp().clamp(max=MOST_GAIN), dct_matrix(channels).to(device)
             down, across = _spread(size[0]).to(device), _spread(size[1])[: size[1] // 2 + 1].to(device)
             response = down @ gains.to(device) @ across.T
             planes = (colours @ pixels.float().flatten(2)).view(pixels.shape)

@@ -25,12 +25,15 @@ _DETR = {
     "backbone_config": _RESNET,
     **dict.fromkeys(("d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 32),
     **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "decoder_layers"), 2),
-    "encoder_layers": 1, "num_queries": QUERIES,
+    "encoder_layers": 1,
+    "num_queries": QUERIES,
 }
 _RT_DETR = {
     **_DETR,
     "backbone_config": {**_STAGES, "model_type": "rt_detr_resnet", "embedding_size": 16, "out_indices": [2, 3, 4]},
-    "encoder_in_channels": [16, 32, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3,
+    "encoder_in_channels": [16, 32, 32],
+    "encoder_hidden_dim": 32,
+    "decoder_in_channels": [32] * 3,
 }
 _HGNET = {
     "stem_channels": [3, 16, 16],
@@ -44,8 +47,14 @@ _D_FINE = {
 }
 _WINDOWED = {**_PLAIN, "image_size": SIDE, "out_indices": [2, 4], "num_windows": 4}
 _LW_DETR = {
-    **{"d_model": 32, "decoder_ffn_dim": 32, "decoder_layers": 2, "num_queries": QUERIES, "group_detr": 1},
-    **{"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2, "projector_scale_factors": [1.0]},
+    "d_model": 32,
+    "decoder_ffn_dim": 32,
+    "decoder_layers": 2,
+    "num_queries": QUERIES,
+    "group_detr": 1,
+    "decoder_self_attention_heads": 2,
+    "decoder_cross_attention_heads": 2,
+    "projector_scale_factors": [1.0],
 }
 #: What shrinks a config, by `model_type`. One that is not listed is tried with `_PLAIN`.
 SHRUNK: dict[str, dict[str, Any]] = {
