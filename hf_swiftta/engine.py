@@ -229,8 +229,14 @@ class Engine:
     def shown(self, plan: Plan, frames: Frames, rows: list[int]) -> Batch:
         """The model's inputs for these rows."""
         inputs = frames.inputs if len(rows) == len(plan.ids) else rows_of(frames.inputs, rows)
-        filters = (self.filter_of(plan.calibration, plan.experts.get(plan.ids[row])) for row in rows)
-        return filtered(inputs, {place: own for place, own in enumerate(filters) if own})
+        wanted = (self.filter_of(plan.calibration, plan.experts.get(plan.ids[row])) for row in rows)
+        if not (filters := {place: own for place, own in enumerate(wanted) if own}):
+            return inputs
+        pixels = filtered(inputs, filters)
+        # A CPU's convolutions are quicker so, which pays for the filter. It rounds otherwise, which the base must not.
+        if len(filters) == len(rows) and self.network.findings.any_layout and pixels.is_cpu:
+            pixels = pixels.contiguous(memory_format=torch.channels_last)
+        return {**inputs, "pixel_values": pixels}
 
     def filter_of(self, calibration: Calibration, expert: Expert | None) -> ImageFilter | None:
         return None if expert is None or expert.spectrum is None else ImageFilter(expert.spectrum, calibration.exposure)

@@ -65,13 +65,13 @@ class ImageFilter:
         return filtered.to(pixels.dtype)
 
 
-def filtered(inputs: Mapping[str, Tensor], filters: Mapping[int, ImageFilter]) -> dict[str, Tensor]:
-    """A batch whose rows have been through their filters. Padding is neither read nor changed."""
+def filtered(inputs: Mapping[str, Tensor], filters: Mapping[int, ImageFilter]) -> Tensor:
+    """A batch's pixels, once some rows have been through their filters. Padding is neither read nor changed."""
     pixels, own, parts = inputs["pixel_values"], windows(inputs), list[tuple[Window, Tensor]]()
     for row, image_filter in filters.items():
         window: Any = own[row] if len(own) > 1 else (slice(row, row + 1), *own[0][1:])
         parts.append((window, image_filter(pixels[window])))
-    return {**inputs, "pixel_values": pasted(pixels, parts)}
+    return pasted(pixels, parts)
 
 
 @lru_cache(maxsize=64)

@@ -34,6 +34,7 @@ class Findings:
     patch_projection: nn.Conv2d | None  # a first layer whose patches do not overlap
     size: tuple[int, int] | None  # at which it was traced. None if it took no size that was tried
     any_size: bool = False  # whether a detector takes sides that nothing divides
+    any_layout: bool = False  # whether it takes pixels that lie channels-last in memory
     heeds_mask: bool = False  # whether a detector's answer depends on its `pixel_mask`
 
 

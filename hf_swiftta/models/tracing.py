@@ -107,16 +107,23 @@ def _flow(tensor: Any) -> Flow | None:
 
 @torch.no_grad()
 def tolerances(caller: Caller, pixels: Tensor) -> dict[str, bool]:
-    """Whether a detector takes any size, and whether it heeds a mask."""
+    """What else a detector takes, under the names that `Findings` has for it."""
     image, mask = pixels[:1], torch.ones_like(pixels[:1, 0], dtype=torch.long)
     mask[..., mask.shape[2] // 2 :] = 0
-    with watching(caller.model, (), None, None):
-        heeds = caller.masks and not torch.equal(boxes_in(caller(image)), boxes_in(caller(image, pixel_mask=mask)))
+
+    def boxes(image: Tensor, mask: Tensor | None = None) -> Tensor | None:
         try:
-            caller(nn.functional.pad(image, (0, 1, 0, 1)))
+            return boxes_in(caller(image, mask))
         except MISFIT:
-            return {"any_size": False, "heeds_mask": heeds}
-    return {"any_size": True, "heeds_mask": heeds}
+            return None
+
+    with watching(caller.model, (), None, None):
+        masked = boxes(image, mask) if caller.masks else None
+        return {
+            "heeds_mask": masked is not None and not torch.equal(masked, boxes_in(caller(image))),
+            "any_size": boxes(nn.functional.pad(image, (0, 1, 0, 1))) is not None,
+            "any_layout": boxes(pixels[1:].contiguous(memory_format=torch.channels_last)) is not None,
+        }
 
 
 def reached_by_gradient(caller: Caller, pixels: Tensor, modules: Iterable[nn.Module]) -> set[nn.Module]:

@@ -95,7 +95,8 @@ class Glance(Describer):
         if self.features:
             features = self.features._summary(pixels, hidden)
         else:
-            features = torch.cat(torch.std_mean(pixels.float(), (2, 3), correction=0), dim=1)
+            mean = (values := pixels.float().flatten(2)).mean(2)  # `std_mean` takes five times as long on a CPU
+            features = torch.cat([(values - mean[..., None]).square_().mean(2).sqrt(), mean], dim=1)
         return torch.cat([features, SPECTRUM_WEIGHT * spectrum(self.dct(pixels))], dim=1)
 
 
