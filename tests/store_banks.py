@@ -8,7 +8,7 @@ import sys
 
 import safetensors.torch
 import torch
-from tiny import ROOT, clean, mixed, saved_base
+from tiny import ROOT, clean, detector, detector_processor, mixed, saved_base
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.hub.migrations import FORMAT_VERSION
@@ -19,7 +19,10 @@ def store(kind):
     folder.mkdir(parents=True)
     with contextlib.chdir(folder):
         fields = {"prompts": 2, "images_per_step": 8} if kind == "vit" else {}
-        model = SwiTTAWrapper.from_pretrained(saved_base("base", kind), **fields)
+        if kind == "detr":
+            for part in (detector(), detector_processor()):
+                part.save_pretrained("base")
+        model = SwiTTAWrapper.from_pretrained("base" if kind == "detr" else saved_base("base", kind), **fields)
         model.calibrate(clean(100))
         for seed in range(4):
             model(mixed(18, seed), stream="a")
@@ -40,5 +43,5 @@ def store(kind):
 
 
 if __name__ == "__main__":
-    for kind in sys.argv[1:] or ("vit", "segformer", "resnet", "swin"):
+    for kind in sys.argv[1:] or ("vit", "segformer", "resnet", "swin", "detr"):
         store(kind)

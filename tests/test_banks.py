@@ -236,7 +236,7 @@ def stored(version, kind, **arguments):
     return model, safetensors.torch.load_file(place / "expected.safetensors")
 
 
-@pytest.mark.parametrize("kind", [*OWN_PROCESSORS, "swin"])
+@pytest.mark.parametrize("kind", [*OWN_PROCESSORS, "swin", "detr"])
 def test_a_stored_bank_of_the_present_format_goes_on_as_it_did(kind):
     model, expected = stored(FORMAT_VERSION, kind)
     assert model.experts[0].name == "first"

@@ -16,7 +16,18 @@ import pytest
 import torch
 import uvicorn
 from cameras import until
-from tiny import ROOT, calibrated, clean, free_port, noisy, picture_folder, pictures, saved_base
+from tiny import (
+    ROOT,
+    calibrated,
+    clean,
+    detector,
+    detector_processor,
+    free_port,
+    noisy,
+    picture_folder,
+    pictures,
+    saved_base,
+)
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.cli.main import main
@@ -60,10 +71,14 @@ def desk(tmp_path, monkeypatch):
     [
         "README.md",
         *(f"docs/{n}.md" for n in ("quick-start", "models", "deployment", "evaluate", "api", "inputs", "command")),
+        "docs/detection.md",
     ],
 )
 def test_a_pages_snippets_run(desk, name):
     names = {}
+    if "my-detector" in (ROOT / name).read_text("utf-8"):
+        for part in (detector(), detector_processor()):
+            part.save_pretrained("my-detector")
     for block in blocks(ROOT / name, "python"):
         exec(block, names)
     listed = commands(ROOT / name, "swiftta ")

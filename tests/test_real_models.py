@@ -9,9 +9,12 @@ from tiny import SHARED, needs_shared, snapshot
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.benchmark.datasets import acdc, corpus
 from hf_swiftta.benchmark.datasets.photo_stream import Stream, pure_noise
+from hf_swiftta.benchmark.datasets.reels import night
 from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
-from hf_swiftta.media.images import list_images
+from hf_swiftta.evaluation.boxes import average_precision
+from hf_swiftta.media.images import list_images, load_image
 from hf_swiftta.media.processors import resized
+from hf_swiftta.tasks.detection import Boxes
 
 pytestmark = pytest.mark.download
 
@@ -140,3 +143,24 @@ def test_segformer_sees_better_in_snow_and_leaves_clean_frames_alone():
 
     assert miou(after) > miou(before) + 5
     assert np.mean([a.mask == b.mask for a, b in zip(after[30:], before[30:], strict=True)]) >= 0.99
+
+
+@needs_shared
+def test_detr_finds_at_night_what_it_found_by_day():
+    pytest.importorskip("timm", reason="DETR's backbone needs timm")
+    try:
+        model = SwiTTAWrapper.from_pretrained("facebook/detr-resnet-50")
+    except OSError as error:
+        pytest.skip(f"DETR cannot be downloaded: {error}")
+    model.image_processor = resized(model.image_processor, 256, 320)
+    with pytest.warns(UserWarning, match="only 8 images"):
+        model.calibrate(SHARED / "data/real/coco/source", max_images=8)
+    day = [load_image(path) for path in list_images(SHARED / "data/real/coco/val")[:4]]
+    dark = [night(image, np.random.default_rng(0)) for image in day]
+
+    def boxes(images, threshold):
+        return [Boxes(f.boxes, f.label_ids, f.scores) for f in model.predict(images, threshold=threshold)]
+
+    with model.disabled():
+        truth, before = boxes(day, 0.9), boxes(dark, 0)
+    assert average_precision(truth, boxes(dark, 0)) > average_precision(truth, before) + 5
