@@ -132,9 +132,19 @@ def plain(**settings: Any) -> Any:
     return ViTImageProcessorPil(**settings)
 
 
-def resized(processor: Any, height: int, width: int) -> Any:
-    """A processor like this one that gives this size, with no crop."""
-    size = {"height": height, "width": width}
+def resized(processor: Any, height: int, width: int | None = None) -> Any:
+    """A processor like this one that gives this size, with no crop. One number alone is the shortest edge."""
+    if width is not None:
+        size = {"height": height, "width": width}
+    elif output_size(processor) or not (edge := (getattr(processor, "size", None) or {}).get("shortest_edge")):
+        raise ValueError(
+            "This model's processor does not resize by the shortest edge alone, so the model may not take every "
+            "aspect ratio. Give a height and a width: --size H W."
+        )
+    else:
+        size = {"shortest_edge": height}
+        if longest := processor.size.get("longest_edge"):
+            size["longest_edge"] = round(longest * height / edge)
     if getattr(processor, "crop_pct", None):  # such a one takes no height and width
         kept = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
         return plain(size=size, **{name: getattr(processor, name) for name in kept})
@@ -142,6 +152,8 @@ def resized(processor: Any, height: int, width: int) -> Any:
     processor.do_resize, processor.size = True, type(processor.size)(**size)
     if getattr(processor, "do_center_crop", False):
         processor.do_center_crop = False
+    if getattr(processor, "pad_size", None):
+        processor.pad_size = None
     return processor
 
 
