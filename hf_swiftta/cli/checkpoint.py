@@ -18,6 +18,7 @@ from .inputs import Position
 from .report import Tally
 
 FOLDER = ".checkpoint"
+_IMPLIED = {"--threshold": 0.5}  # by a checkpoint that is older than the flag
 
 
 class Progress(BaseModel):
@@ -70,7 +71,7 @@ class Checkpoint:
         if self.pending.exists() and (pending := self._parse(self.pending)).bank != bank and bank:
             progress = pending.model_copy(update={"bank": bank})
         for flag, value in json.loads(json.dumps(settings)).items():
-            if (earlier := progress.settings.get(flag)) != value:
+            if (earlier := progress.settings.get(flag, _IMPLIED.get(flag))) != value:
                 raise ValueError(
                     f"Cannot resume: {flag} was {_spelt(earlier)}, and is now {_spelt(value)}. "
                     "Repeat the run's own command, or start a new run from its bank in another --output."

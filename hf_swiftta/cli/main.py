@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from ..hub import card, folder, manifest, remote
 from ..hub.format import Package
 from ..media.sources import is_url, shown
 from ..routing.router import SOURCE
+from ..tasks.detection import THRESHOLD
 from ..wrapper import SwiTTAWrapper
 from . import evaluate, inspecting, models, run
 from .terminal import printable
@@ -25,6 +27,13 @@ from .terminal import printable
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(re.sub(r"\w+://\S+", lambda url: shown(url[0]), message))
+
+
+def _score(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a score from 0 to 1, got {text!r}")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,7 +51,9 @@ def parser() -> argparse.ArgumentParser:
     add = model.add_argument
     add("model", metavar="MODEL_OR_BANK", help="a Hub id or a folder")
     add("--base-model", help="take a bank's base model from this Hub id or folder")
-    add("--size", nargs=2, type=positive, metavar=("H", "W"), help="resize images to this, not to the model's own size")
+    size = model.add_mutually_exclusive_group().add_argument
+    size("--size", nargs=2, type=positive, metavar=("H", "W"), help="resize images to this, not to the model's size")
+    size("--shortest-edge", type=positive, metavar="PIXELS", help="or to this, and keep their aspect ratio")
     add("--device", help="such as cpu or cuda:1 (default: a CUDA GPU if there is one)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
     add("--set", action="append", type=field_value, default=[], metavar="FIELD=VALUE", help="such as cfa=off")
@@ -72,7 +83,9 @@ def parser() -> argparse.ArgumentParser:
     add("--format", choices=("csv", "jsonl"), default="csv", help="of the predictions (default: csv)")
     add("--stream", action="append", default=[], help="the name of the CFA context; once for each input")
     add("--top-k", type=positive, default=5, help="classes listed in JSON Lines (default: 5)")
-    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
+    about = "a detector's boxes are kept if they score more (default: %(default)s)"
+    add("--threshold", type=_score, default=THRESHOLD, metavar="SCORE", help=about)
+    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter or a detector")
     add("--save-every", type=positive, default=1000, metavar="FRAMES", help="between saves (default: 1000)")
     sub.set_defaults(act=run.run)
 
@@ -88,7 +101,10 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command("evaluate", "measure what adaptation gains on your own data; write results and a report", model)
     add = sub.add_argument
-    about = "<class>/ or <domain>/<class>/ folders, a CSV of files and labels, images/ with masks/, or a `datasets` set"
+    about = (
+        "<class>/ or <domain>/<class>/ folders, a CSV of files and labels, images/ with masks/, "
+        "a COCO JSON file or a folder that holds one, or a `datasets` set"
+    )
     add("data", metavar="DATA", help=about)
     add("-o", "--output", type=Path, default=Path("swiftta-evaluation"), help="a folder (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace an earlier evaluation in --output")
@@ -99,7 +115,7 @@ def parser() -> argparse.ArgumentParser:
     add("--mode", choices=("adapt", "frozen"), default="adapt", help="frozen scores a bank as it is")
     add("--order", choices=ORDERS, default="shuffled", help="runs are of one class (default: %(default)s)")
     add("--seeds", nargs="+", type=seed, default=[0], metavar="SEED", help="a run for each, in an order of its own")
-    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
+    add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter or a detector")
     add("--min-gain", type=points, metavar="POINTS", help="exit with status 4 if the gain is less")
     sub.set_defaults(act=_evaluate)
 

@@ -6,7 +6,10 @@ import argparse
 from pathlib import Path
 
 from ..arguments import device
+from ..config import MAX_SIDE
+from ..experts.image_filter import SIDE
 from ..media.processors import resized
+from ..tasks import DETECTION
 from ..wrapper import SwiTTAWrapper
 
 
@@ -16,9 +19,19 @@ def load(args: argparse.Namespace) -> SwiTTAWrapper:
     model = SwiTTAWrapper.from_pretrained(args.model, dtype=args.dtype, **where, **dict(args.set)).to(place)
     if model.image_processor is None:
         raise ValueError(f"{args.model} has no image processor. Add the model's preprocessor_config.json to it.")
-    if args.size:
-        model.image_processor = resized(model.image_processor, *args.size)
+    if args.size or args.shortest_edge:
+        _resize(model, args)
     return model
+
+
+def _resize(model: SwiTTAWrapper, args: argparse.Namespace) -> None:
+    flag, asked = ("--size", args.size) if args.size else ("--shortest-edge", [args.shortest_edge])
+    processor = resized(model.image_processor, *asked)
+    if (side := max(dict(processor.size).values())) > MAX_SIDE:  # no bank with it would load
+        raise ValueError(f"{flag} allows a side of {side} pixels, and the limit is {MAX_SIDE}.")
+    if model.task == DETECTION and min(asked) < SIDE:
+        raise ValueError(f"{flag} gives a side of {min(asked)} pixels, and a detector needs at least {SIDE}.")
+    model.image_processor = processor
 
 
 def ready(args: argparse.Namespace) -> SwiTTAWrapper:

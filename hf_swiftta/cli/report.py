@@ -17,14 +17,17 @@ from ..evaluation.pages import render
 from ..experts.bank import ExpertSummary
 from ..media.footage import Frame
 from ..media.images import thumbnail
-from ..outputs import Classification, Segmentation
+from ..outputs import Classification, Detection, Segmentation
 from ..palette import distinct_colour
 from ..routing.router import SOURCE
+from ..tasks import DETECTION
 from ..wrapper import SwiTTAWrapper
+from .predictions import Result
 
 SAMPLES = 6
 MOST_SPANS = 400  # of the timeline
 MOST_SKIPS = 100  # listed by name
+MOST_LABELS = 3
 FEW_STEPS = 3
 NOVEL = -1  # the row of frames that the base model served because nothing fitted them
 
@@ -34,8 +37,23 @@ class Row(BaseModel):
 
     frames: int = 0
     samples: list[dict[str, Any]] = []
-    labels: Counter[str] = Counter()
+    labels: Counter[str] = Counter()  # of a classifier's frames, or a detector's boxes
     scores: float = 0.0
+
+    def count(self, result: Result) -> str:
+        """Returns the answer in a few words."""
+        self.frames += 1
+        if isinstance(result, Classification):
+            self.labels[result.label] += 1
+            self.scores += result.score
+            return f"{_short(result.label)}, {result.score:.2f}"
+        if isinstance(result, Detection):
+            self.labels.update(result.labels)
+            self.scores += sum(result.scores.tolist())
+            found = Counter(result.labels).most_common()
+            named = [f"{_short(label)} ({count})" for label, count in found[:MOST_LABELS]]
+            return ", ".join(named + ["…"] * (len(found) > MOST_LABELS)) or "No boxes"
+        return ""
 
     def absorb(self, other: Row) -> None:
         self.frames, self.scores = self.frames + other.frames, self.scores + other.scores
@@ -58,26 +76,18 @@ class Tally(BaseModel):
         self.skipped += 1
         self.skips = [*self.skips, message][:MOST_SKIPS]
 
-    def add(
-        self, frame: Frame, result: Classification | Segmentation, picture: Image.Image, stream: str | None
-    ) -> None:
+    def add(self, frame: Frame, result: Result, picture: Image.Image, stream: str | None) -> None:
         route = NOVEL if result.novel and result.expert_id == SOURCE else result.expert_id
         self._mark(route)
         row = self.rows.setdefault(route, Row())
-        row.frames += 1
-        answer = ""
-        if isinstance(result, Classification):
-            row.labels[result.label] += 1
-            row.scores += result.score
-            answer = f"{result.label.split(',')[0]}, {result.score:.2f}"
+        answer = row.count(result)
         slot = len(row.samples) if len(row.samples) < SAMPLES else random.Random(self.frames).randrange(row.frames)
         if slot < SAMPLES:  # a reservoir: every frame has the same chance to be shown
-            pictures = [frame.image] if picture is frame.image else [frame.image, picture]
             sample = {
                 "number": frame.number,
                 "title": f"{stream}: {frame.title}" if stream else frame.title,
                 "answer": answer,
-                "pictures": [*map(thumbnail, pictures)],
+                "pictures": _thumbnails(frame, result, picture),
             }
             row.samples[slot : slot + 1] = [sample]
 
@@ -130,6 +140,7 @@ def html(tally: Tally, feeds: Sequence[Feed], model: SwiTTAWrapper, model_name: 
         input_name=feeds[0].title if len(feeds) == 1 else f"{len(feeds)} inputs",
         feeds=feeds,
         mode=model.mode,
+        detects=model.task == DETECTION,
         ending=ending,
         alarms=alarms(map(vars, experts.values())),
         frames=tally.frames,
@@ -145,6 +156,7 @@ def html(tally: Tally, feeds: Sequence[Feed], model: SwiTTAWrapper, model_name: 
 
 def _domain(tally: Tally, route: int, expert: ExpertSummary | None) -> dict[str, Any]:
     row = tally.rows[route]
+    answers = row.labels.total()
     fixed = {SOURCE: ("Unadapted", "#777777"), NOVEL: ("Unrecognised", "#b8860b")}
     title, colour = fixed.get(route) or (f"Expert {route}", f"#{bytes(distinct_colour(route)).hex()}")
     closed = 1 - expert.gap / expert.first_gap if expert and expert.first_gap and expert.gap is not None else None
@@ -156,11 +168,23 @@ def _domain(tally: Tally, route: int, expert: ExpertSummary | None) -> dict[str,
         "frames": row.frames,
         "closed": closed if expert and expert.steps >= FEW_STEPS else None,
         "verdict": _verdict(route, expert, closed),
-        "score": row.scores / row.frames if row.labels else None,
-        "labels": [(label.split(",")[0], count / row.frames) for label, count in row.labels.most_common(3)],
+        "answers": answers,
+        "score": row.scores / answers if answers else None,
+        "labels": [(_short(label), count / answers) for label, count in row.labels.most_common(MOST_LABELS)],
         "samples": sorted(row.samples, key=lambda sample: sample["number"]),
         "marks": [(index, span[route] / span.total()) for index, span in enumerate(tally.spans) if span[route]],
     }
+
+
+def _thumbnails(frame: Frame, result: Result, picture: Image.Image) -> list[str]:
+    if isinstance(result, Detection):
+        return [thumbnail(picture, (400, 300))]  # large enough to read the captions
+    return [*map(thumbnail, [frame.image, picture] if isinstance(result, Segmentation) else [picture])]
+
+
+def _short(label: str) -> str:
+    """ImageNet's labels list synonyms."""
+    return label.split(",")[0]
 
 
 def _verdict(route: int, expert: ExpertSummary | None, closed: float | None) -> str:

@@ -14,14 +14,13 @@ from tqdm import tqdm
 
 from ..arguments import check_writable
 from ..hub.disk import write_atomically
-from ..outputs import Classification, Segmentation
 from ..serving import server_of
 from ..tasks import CLASSIFICATION
 from ..wrapper import SwiTTAWrapper
 from . import report
 from .checkpoint import FOLDER, Checkpoint, Progress
 from .inputs import Batch, Input, Position, batches, identity, stream_names, title
-from .predictions import PICTURE_FOLDERS, Predictions, Table, describe, inert
+from .predictions import PICTURE_FOLDERS, Predictions, Result, Table, describe, inert
 from .terminal import printable
 
 PAGE = "report.html"
@@ -157,14 +156,15 @@ class Share:
                     saved = tally.frames
         self._save(STOPPED if stops else "")
 
-    def _predict(self, batch: Batch) -> Sequence[Classification | Segmentation]:
+    def _predict(self, batch: Batch) -> Sequence[Result]:
         if not batch.frames:
             return []
         streams = [source.stream for source, _ in batch.frames if source.stream is not None] or None
         images = [frame for _, frame in batch.frames]
-        return self.model.predict(images, stream=streams, top_k=self.args.top_k, batch_size=self.progress.batch_size)
+        kept = {"top_k": self.args.top_k, "threshold": self.args.threshold}
+        return self.model.predict(images, stream=streams, batch_size=self.progress.batch_size, **kept)
 
-    def _record(self, batch: Batch, results: Sequence[Classification | Segmentation]) -> None:
+    def _record(self, batch: Batch, results: Sequence[Result]) -> None:
         tally, classes = self.progress.tally, server_of(self.model).engine.task.classes
         labels = [classes[index] for index in range(len(classes))]
         for (source, frame), result in zip(batch.frames, results, strict=True):
@@ -203,7 +203,18 @@ def _settings(args: argparse.Namespace, processes: int) -> dict[str, Any]:
     def place(name: str | None) -> str | None:
         return str(Path(name).resolve()) if name and Path(name).exists() else name
 
-    flags = ("revision", "subfolder", "size", "dtype", "mode", "format", "top_k", "batch_size")
+    flags = (
+        "revision",
+        "subfolder",
+        "size",
+        "shortest_edge",
+        "dtype",
+        "mode",
+        "format",
+        "top_k",
+        "threshold",
+        "batch_size",
+    )
     return {
         "MODEL_OR_BANK": place(args.model),
         "INPUT": [identity(source) for source in args.inputs],
