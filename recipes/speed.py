@@ -21,6 +21,7 @@ from hf_swiftta.benchmark.costs import peak_memory
 from hf_swiftta.benchmark.studies.workloads import CASES, Workloads
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.processors import output_size
+from hf_swiftta.tasks import DETECTION
 
 MODELS = ("google/vit-base-patch16-224", "nvidia/segformer-b5-finetuned-cityscapes-1024-1024", "microsoft/resnet-50")
 FEWEST_IMAGES = 4  # in one timing, so that it holds the work that is not done on every image
@@ -71,6 +72,8 @@ def main() -> None:
     device = torch.cuda.get_device_name(state.device) if state.device.type == "cuda" else state.device.type
     for name in args.models:
         base = SwiTTAWrapper.from_pretrained(name).to(state.device)
+        if base.task == DETECTION:
+            raise ValueError(f"{name} is a detector. recipes/detection.py --frozen N times those, on banks it learns.")
         size = args.size or output_size(base.image_processor)
         if size is None:
             raise ValueError(f"{name} has no size of its own. Give --size H W.")

@@ -50,6 +50,7 @@ TUNED: dict[str, dict[str, dict[str, Any]]] = {
     "classifier": {"sar": {"learning_rate": 2e-3}, "roid": {"learning_rate": 6.25e-5}, "lame": {"neighbours": 12}},
     "segmenter": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
     "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
+    "detector": {"bn": {"share": 0.02}},
 }
 
 
@@ -83,7 +84,7 @@ def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> di
         if field not in known or not (type(value) is expected or (expected, type(value)) == (float, int)):
             raise ValueError(f"Cannot set {name}.{field} to {value!r}. Its settings and their defaults are {known}.")
     kind = "segmenter" if engine.task.dense else "CNN" if engine.targets.statistics else "classifier"
-    return known | TUNED[kind].get(name, {}) | dict(fields)
+    return known | TUNED["detector" if wrapper.task == DETECTION else kind].get(name, {}) | dict(fields)
 
 
 def variants(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -19,6 +19,7 @@ from ...config import OVERRIDES, STRUCTURAL, SwiTTAConfig
 from ...evaluation.subject import Subject
 from ...hub import checkpoint, loading, remote
 from ...media.images import spread
+from ...media.processors import resized
 from ...tasks.detection import Boxes, Detector
 from ...wrapper import SwiTTAWrapper
 from .. import methods
@@ -180,10 +181,8 @@ def _at_edge(processor: Any, edge: int | None) -> Any:
         raise ValueError("This model has no image processor to prepare images with.")
     if getattr(processor, "do_pad", False) and getattr(processor, "pad_size", None):
         raise ValueError("This model's processor pads to a pad_size, which the recipe cannot. Use swiftta evaluate.")
-    size = getattr(processor, "size", None) or {}
-    if shortest := size.get("shortest_edge"):
-        edge, longest = edge or SHORTEST_EDGE, size.get("longest_edge")
-        processor.size = type(size)(shortest_edge=edge, longest_edge=longest and round(longest * edge / shortest))
-    elif edge:
+    if (getattr(processor, "size", None) or {}).get("shortest_edge"):
+        return resized(processor, edge or SHORTEST_EDGE)
+    if edge:
         raise ValueError("This model's processor has no shortest edge to change. Leave --shortest-edge out.")
     return processor
