@@ -326,7 +326,7 @@ class Engine:
 
     def own_calibration(self) -> Calibration | None:
         """What the model itself knows of its source, if that is enough for these settings."""
-        descriptor = self.whole.source_descriptor() if self.targets.statistics else None
+        descriptor = self.whole.source_descriptor() if self.targets.statistics and self.glance is self.whole else None
         if descriptor is None or ROUTERS[self.settings.router].needs_spread:
             return None
         return Calibration(0, SourceSpace.around(descriptor), descriptor, {})

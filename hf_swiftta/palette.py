@@ -56,6 +56,7 @@ def boxed(
     image: Image.Image, boxes: np.ndarray[Any, Any], label_ids: Iterable[int], captions: Iterable[str]
 ) -> Image.Image:
     """An RGB copy with boxes, (n, 4) of left, top, right and bottom. The first is drawn on top."""
+    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode.startswith("I;16") else image
     drawn, size = image.convert("RGB"), max(10, max(image.size) // 45)
     pen, font = ImageDraw.Draw(drawn), ImageFont.load_default(size)
     for box, label_id, caption in reversed(list(zip(np.asarray(boxes).tolist(), label_ids, captions, strict=True))):

@@ -58,7 +58,7 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     preset = _preset(config.preset, task, targets) | {name: off for name, off, _ in _impossible(task, targets)}
     # In a config with every field filled in, as a bank's is, only a value other than the preset's was asked for.
     complete, usual = given.keys() >= fields.keys() - set(OVERRIDES), vars(Settings(**preset))
-    for names, reason in _idle(task, targets):
+    for names, reason in _idle(task, targets, {**usual, **given}):
         if idle := [name for name in names if name in given and not (complete and given[name] == usual[name])]:
             warnings.warn(f"Setting {', '.join(idle)} does nothing for this model: {reason}.", stacklevel=4)
     settings = Settings(**(preset | given))
@@ -118,13 +118,15 @@ def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
         yield "prompts", 0, "it takes no gradient"
 
 
-def _idle(task: Task, targets: Targets) -> Iterator[tuple[tuple[str, ...], str]]:
+def _idle(task: Task, targets: Targets, fields: Fields) -> Iterator[tuple[tuple[str, ...], str]]:
     if targets.statistics:
         yield ("layer_norms", *_OF_GRADIENTS), "its experts hold BatchNorm statistics, and take no gradient"
     else:
         yield _OF_STATISTICS, "its experts hold no BatchNorm statistics"
     if not targets.norms:
         yield ("layer_norms", *_OF_GRADIENTS), "no gradient reaches a norm of it, as when it is quantised"
+    elif task.network.findings.form.boxes and not (targets.statistics or fields["layer_norms"]):
+        yield _OF_GRADIENTS, "a detector learns no deltas unless layer_norms=True"
     if not task.one_class:
         yield _OF_CFA, "CFA needs one class an image"
     if task.network.findings.form.boxes:

@@ -7,11 +7,13 @@ import math
 import torch
 from torch import Tensor
 
+from .padding import mirrored
+
 FLOOR = 5e-6  # the variance of 8-bit rounding, in pixels that span -1 to 1
 
 
 class PatchDCT:
-    """For patches that tile an image. As in a ViT's embedding, a ragged edge is left out."""
+    """For patches that tile an image. As in a ViT's embedding, a ragged edge is left out; a sliver is mirrored."""
 
     def __init__(self, channels: int, height: int, width: int) -> None:
         self.channels, self.height, self.width = channels, height, width
@@ -20,6 +22,8 @@ class PatchDCT:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """(images, C, H, W) to (images, patches, C, frequencies). Frequency 0 is flat, and colour 0 is brightness."""
+        if pixels.shape[2] < self.height or pixels.shape[3] < self.width:
+            pixels = mirrored(pixels, max(self.height, pixels.shape[2]), max(self.width, pixels.shape[3]))
         grid = pixels.float().unfold(2, self.height, self.height).unfold(3, self.width, self.width)
         patches = grid.movedim(1, 3).flatten(4).flatten(1, 2)
         return self.colours.to(pixels.device) @ (patches @ self.plane.to(pixels.device).T)

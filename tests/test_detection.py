@@ -15,10 +15,12 @@ from tiny import DETECTORS, detector, detector_processor, pictures, snapshot
 from torch import nn
 
 from hf_swiftta import Detection, SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark.studies.miniatures import images
+from hf_swiftta.benchmark.studies.miniatures import as_if_trained, images, miniature
 from hf_swiftta.experts import image_filter
 from hf_swiftta.experts.image_filter import SIDE, ImageFilter
 from hf_swiftta.experts.standing import fault_in, hearings_of
+from hf_swiftta.models.edits import change_pixels
+from hf_swiftta.models.names import architectures
 from hf_swiftta.padding import checked_mask, mirrored
 from hf_swiftta.spectrum import dct_matrix
 
@@ -101,9 +103,26 @@ def test_a_model_that_takes_only_some_sizes_learns_nothing_of_the_padding_either
     assert snapshot(first) == snapshot(second) and first.experts[0].images
 
 
+def test_a_model_whose_patches_must_fill_windows_takes_padded_batches():
+    if "RfDetrForObjectDetection" not in architectures():
+        pytest.skip("this transformers has no RF-DETR")
+    model = SwiTTAWrapper(as_if_trained(*miniature("RfDetrForObjectDetection")))
+    with pytest.warns(UserWarning, match="only 8 images"):
+        model.calibrate(padded(images(8, 64, 0)[..., :40, :56], 64, 64))
+    assert model.is_calibrated
+
+
+def test_a_sliver_is_served():
+    model = learnt()
+    for height, width in ((1, 128), (3, 128), (100, 9)):
+        assert model(images(1, 128, 0)[..., :height, :width]).pred_boxes.isfinite().all()
+
+
 def test_padding_stays_out_of_a_calibration():
     first, second = learnt(batches=0), learnt(batches=0)
     second.calibrate(padded(images(64, 64, 0), 70, 90, 0.7))
+    assert snapshot(first) == snapshot(second)
+    second.calibrate([tuple(padded(images(64, 64, 0), 70, 90, 0.7).values())])
     assert snapshot(first) == snapshot(second)
     first.calibrate(pictures(images(64, 64, 0)))
     second.image_processor = detector_processor(pad_size={"height": 160, "width": 160})
@@ -160,7 +179,6 @@ def test_boxes_are_in_the_inputs_pixels_under_a_processor_that_pads():
         (torch.zeros(1, 64, 64), "one rectangle"),
         (torch.eye(64)[None], "one rectangle"),
         (torch.full((1, 64, 64), 255), "one rectangle"),
-        (padded(torch.zeros(1, 3, 8, 64), 64, 64)["pixel_mask"], "at least 16"),
         ([[1]], "torch.Tensor"),
     ],
 )
@@ -178,6 +196,13 @@ def test_other_bad_input_is_refused():
             model.predict_stream([], threshold=threshold)
     with pytest.raises(ValueError, match="cfa='filter' does not fit"):
         SwiTTAWrapper(model.model, SwiTTAConfig(cfa="filter"))
+    with pytest.raises(ValueError, match="has no calibration"):
+        SwiTTAWrapper(model.model, SwiTTAConfig.paper())(shifted(1, 0))
+    with pytest.warns(UserWarning, match="learning_rate does nothing"):
+        SwiTTAWrapper(learnt("yolos").model, SwiTTAConfig(learning_rate=0.1))
+    overflowing = model.model.bbox_predictor.register_forward_hook(lambda *given: given[2] * math.nan)
+    with overflowing, pytest.raises(ValueError, match="NaN or infinite"):
+        model(images(1, 64, 0))
     classifier = SwiTTAWrapper(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)))
     with pytest.raises(TypeError, match="pixel_mask is for a detector"):
         classifier(shifted(1, 0), torch.ones(1, 64, 64))
@@ -274,3 +299,39 @@ def test_an_expert_that_overflows_on_a_padded_batch_is_withdrawn():
     model._server.change_bank(lambda bank: bank.with_expert(1, broken))
     out = model(**padded(shifted(2, 5), 80, 80))
     assert out.novel.all() and out.pred_boxes.isfinite().all() and model.experts[0].withdrawn
+
+
+def test_tracing_an_exported_expert_leaves_the_filter_as_it_was():
+    model, pixels = learnt(), shifted(1, 5)
+    own = ImageFilter(model._server.keeper.state.bank.get(1).spectrum, None)
+    expected, traced = own(pixels), nn.Identity()
+    change_pixels(traced, own)
+    image_filter._spread.cache_clear()
+    torch.testing.assert_close(torch.export.export(traced, (pixels,)).module()(pixels), expected)
+    assert torch.equal(own(pixels), expected)
+
+
+def test_a_name_for_no_object_changes_nothing():
+    model, base, image = learnt(), detector(), pictures(images(1, 64, 0))
+    base.config.id2label = {**base.config.id2label, 5: "no object"}
+    named = SwiTTAWrapper(base, image_processor=model.image_processor, mode="disabled")
+    (ours,), (theirs,) = (each.predict(image, threshold=0) for each in (model, named))
+    assert ours.labels == theirs.labels and np.allclose(ours.scores, theirs.scores)
+
+
+def test_a_classifier_that_also_gives_a_box_stays_a_classifier():
+    class Locator(nn.Linear):
+        def forward(self, pixels):
+            answer = super().forward(pixels.mean((2, 3)))
+            return {"logits": answer[:, 4:], "pred_boxes": answer[:, :4]}
+
+    assert SwiTTAWrapper(Locator(3, 9)).task == "image-classification"
+
+
+def test_a_deep_image_under_a_processor_with_a_largest_size():
+    model, grey = learnt(), pictures(images(1, 128, 0)[..., :90])[0].convert("L")
+    model.mode, model.image_processor = "frozen", detector_processor(size={"max_height": 64, "max_width": 64})
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257 + 3)
+    (usual,), (found,) = (model.predict(image, threshold=0) for image in (grey, deep))
+    np.testing.assert_allclose(found.scores, usual.scores, atol=0.01)
+    assert found.draw(deep) == found.draw(grey)

@@ -14,9 +14,9 @@ from tiny import clean, detector, detector_processor, picture_folder, pictures, 
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.evaluation import coco, samples
-from hf_swiftta.evaluation.boxes import SURE, average_precision, coco_samples, read_coco
+from hf_swiftta.evaluation.boxes import SURE, coco_samples, read_coco
 from hf_swiftta.evaluation.intervals import Pairs, paired_interval
-from hf_swiftta.evaluation.matches import CROWD, Matches, match
+from hf_swiftta.evaluation.matches import CROWD, Matches, match, matched
 from hf_swiftta.evaluation.names import ClassNames
 from hf_swiftta.tasks.detection import Boxes
 
@@ -72,7 +72,8 @@ def scene(rng, blurs=(3,), most=12):
 def test_ap_is_that_of_pycocotools_for_any_part_and_is_quiet(images, most, capsys):
     rng = np.random.default_rng(1)
     truths, found = zip(*(scene(rng, most=most) for _ in range(images)), strict=True)
-    whole, marks = average_precision(truths, found), Matches.of([*map(match, truths, found)])
+    marks = matched(truths, found)
+    whole = marks.score()
     assert capsys.readouterr().out == "" and 1 < whole < 60
     assert [whole, marks.at_half().score()] == pycocotools(truths, found)
     one = marks.part(rng.permutation(images), label=1)
@@ -87,7 +88,7 @@ def test_ap_is_that_of_pycocotools_for_any_part_and_is_quiet(images, most, capsy
 def test_no_boxes_score_nothing():
     box = Boxes(np.array([[0.0, 0, 9, 9]]), np.array([1]), np.ones(1))
     none = Boxes(*(values[:0] for values in box))
-    assert [average_precision([a], [b]) for a, b in ((box, box), (box, none), (none, box))] == [100, 0, 0]
+    assert [matched([a], [b]).score() for a, b in ((box, box), (box, none), (none, box))] == [100, 0, 0]
 
 
 def test_intervals_cover_the_gain_and_are_not_much_wider_than_that_needs():

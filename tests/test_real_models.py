@@ -11,7 +11,7 @@ from hf_swiftta.benchmark.datasets import acdc, corpus
 from hf_swiftta.benchmark.datasets.photo_stream import Stream, pure_noise
 from hf_swiftta.benchmark.datasets.reels import night
 from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
-from hf_swiftta.evaluation.boxes import average_precision
+from hf_swiftta.evaluation.matches import matched
 from hf_swiftta.media.images import list_images, load_image
 from hf_swiftta.media.processors import resized
 from hf_swiftta.tasks.detection import Boxes
@@ -163,4 +163,4 @@ def test_detr_finds_at_night_what_it_found_by_day():
 
     with model.disabled():
         truth, before = boxes(day, 0.9), boxes(dark, 0)
-    assert average_precision(truth, boxes(dark, 0)) > average_precision(truth, before) + 5
+    assert matched(truth, boxes(dark, 0)).score() > matched(truth, before).score() + 5

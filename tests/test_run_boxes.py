@@ -168,7 +168,6 @@ def test_a_size_may_come_before_the_inputs():
         (["--shortest-edge", 0], "a whole number from 1"),
         (["--shortest-edge", 32, "--size", 32, 32], "not allowed with"),
         (["--shortest-edge", 8000], "the limit is 8192"),
-        (["--size", 4, 64], "needs at least 16"),
     ],
 )
 def test_bad_flags_write_nothing(site, tmp_path, capsys, flags, message):

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from ..arguments import device
 from ..config import MAX_SIDE
-from ..experts.image_filter import SIDE
 from ..media.processors import resized
-from ..tasks import DETECTION
 from ..wrapper import SwiTTAWrapper
 
 
@@ -29,8 +27,6 @@ def _resize(model: SwiTTAWrapper, args: argparse.Namespace) -> None:
     processor = resized(model.image_processor, *asked)
     if (side := max(dict(processor.size).values())) > MAX_SIDE:  # no bank with it would load
         raise ValueError(f"{flag} allows a side of {side} pixels, and the limit is {MAX_SIDE}.")
-    if model.task == DETECTION and min(asked) < SIDE:
-        raise ValueError(f"{flag} gives a side of {min(asked)} pixels, and a detector needs at least {SIDE}.")
     model.image_processor = processor
 
 

@@ -14,16 +14,11 @@ from ..media.playhead import Playhead
 from ..media.reader import reading, warn
 from ..tasks.detection import Boxes
 from . import coco
-from .matches import CROWD, Matches, match
+from .matches import CROWD
 from .names import ClassNames
 from .samples import Sample, check_count, samples_in
 
 SURE = 0.7  # the score above which a clean twin's boxes count as the truth
-
-
-def average_precision(truths: Sequence[Boxes], found: Sequence[Boxes]) -> float:
-    """COCO's AP at IoUs of 0.5 to 0.95, in percent, over the classes that have true boxes."""
-    return Matches.of([match(*pair) for pair in zip(truths, found, strict=True)]).score() if truths else 0.0
 
 
 def read_coco(path: Path, names: ClassNames) -> list[tuple[Path, Boxes]]:

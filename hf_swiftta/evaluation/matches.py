@@ -105,6 +105,10 @@ class Matches:
         return 100 * sums / np.maximum(classes, 1)
 
 
+def matched(truths: Sequence[Boxes], found: Sequence[Boxes]) -> Matches:
+    return Matches.of([match(*pair) for pair in zip(truths, found, strict=True)])
+
+
 def _area(fates: np.ndarray, groups: np.ndarray, true: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """The mean of the best precision from each of COCO's 101 recalls on, for one class at one IoU.
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -49,8 +49,8 @@ class ImageFilter:
         with full_precision(pixels):
             lost = 0.5 * (self.offset[0, 0, 0] - self.offset)
             gains, colours = (STRENGTH * lost).exp().clamp(max=MOST_GAIN), dct_matrix(channels).to(device)
-            down, across = _spread(size[0]).to(device), _spread(size[1])[: size[1] // 2 + 1].to(device)
-            response = down @ gains.to(device) @ across.T
+            down, across = (torch.tensor(_spread(length), device=device) for length in size)
+            response = down @ gains.to(device) @ across[: size[1] // 2 + 1].T
             planes = (colours @ pixels.float().flatten(2)).view(pixels.shape)
             mean = planes.mean((2, 3), keepdim=True)
             margins = (SIDE, size[1] - width - SIDE, SIDE, size[0] - height - SIDE)
@@ -75,15 +75,16 @@ def filtered(inputs: Mapping[str, Tensor], filters: Mapping[int, ImageFilter]) -
 
 
 @lru_cache(maxsize=64)
-def _spread(size: int) -> Tensor:
+def _spread(size: int) -> np.ndarray[Any, Any]:
     """What takes gains at a patch's frequencies to the kernel's response at those of an FFT: (size, SIDE).
 
-    The highest frequency, which a patch lacks, has the gain of the one below it.
+    The highest frequency, which a patch lacks, has the gain of the one below it. The result is no tensor, since
+    one that was made while a graph is traced would stay in the cache.
     """
-    taps = torch.arange(SIDE + 1, dtype=torch.float64)
-    known, wanted = taps * math.pi / SIDE, torch.arange(size, dtype=torch.float64) * 2 * math.pi / size
-    kernel = torch.linalg.solve(torch.cos(known[:, None] * taps), torch.eye(SIDE).double()[[*range(SIDE), -1]])
-    return (torch.cos(wanted[:, None] * taps) @ kernel).float()
+    taps = np.arange(SIDE + 1)
+    known, wanted = taps * np.pi / SIDE, np.arange(size) * 2 * np.pi / size
+    kernel = np.linalg.solve(np.cos(known[:, None] * taps), np.eye(SIDE)[[*range(SIDE), -1]])
+    return (np.cos(wanted[:, None] * taps) @ kernel).astype(np.float32)
 
 
 def _quick(size: int) -> int:

@@ -52,8 +52,11 @@ def _images(item: Any, needs: Needs, share: int) -> Iterable[Inputs | Picture]:
         item = item[key]
         if key == "pixel_values" and isinstance(item, (list, np.ndarray)):
             item = torch.from_numpy(np.array(item))
-    elif isinstance(item, (tuple, list)) and item and not _is_batch(item):  # (image, label)
-        item = item[0]
+    elif isinstance(item, (tuple, list)) and item and not _is_batch(item):  # (image, label), or with a mask
+        item, *rest = item
+        if isinstance(item, Tensor):
+            shape = (*item.shape[:-3], *item.shape[-2:])
+            masks = next((other for other in rest if getattr(other, "shape", None) == shape), None)
     if isinstance(item, Tensor):
         inputs = {"pixel_values": item, **({} if masks is None else {"pixel_mask": torch.as_tensor(masks)})}
         if item.ndim != 4:

@@ -24,7 +24,7 @@ SQUASHED_FROM = 384  # from this side on, ConvNeXt's processor squashes an image
 def needs_of(processor: Any, channels: int) -> Needs:
     """What to read images as, for this processor and a model with so many channels."""
     size = getattr(processor, "size", None) if getattr(processor, "do_resize", False) else None
-    sides = [size.get(name) for name in ("height", "width", "shortest_edge")] if size else []
+    sides = [size.get(name) for name in ("height", "width", "shortest_edge", "max_height", "max_width")] if size else []
     side = max(filter(None, sides), default=0) / (getattr(processor, "crop_pct", None) or 1)
     return Needs(channels, math.ceil(side) or None, _white(processor))
 
@@ -75,6 +75,9 @@ def _resized_finely(processor: Any, values: np.ndarray) -> np.ndarray:
         height, width = get_resize_output_image_size(
             values, int(edge / (crop or 1)), False, size.get("longest_edge"), layout
         )
+    elif size.get("max_height") and size.get("max_width"):
+        scale = min(size["max_height"] / values.shape[0], size["max_width"] / values.shape[1])
+        height, width = (max(1, int(side * scale)) for side in values.shape[:2])
     elif not (height := size.get("height") or edge) or not (width := size.get("width") or edge):
         raise ValueError(f"Deep or many-band images need a processor with a size or a shortest_edge, got {size}.")
     values = changed(values, lambda image: image.resize((width, height), processor.resample))

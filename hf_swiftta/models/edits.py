@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import hooks
 from ..padding import pasted, windows
+from .calling import unwrapped
 from .points import Point, on_first, on_values
 
 
@@ -54,7 +55,7 @@ def change_pixels(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
 def _changed(
     change: Callable[[Tensor], Tensor], model: nn.Module, arguments: hooks.Arguments, keywords: dict[str, Any]
 ) -> tuple[Any, Any]:
-    given = dict(zip(inspect.signature(model.forward).parameters, arguments, strict=False)) | keywords
+    given = dict(zip(inspect.signature(unwrapped(model).forward).parameters, arguments, strict=False)) | keywords
     pixels = arguments[0] if arguments else keywords["pixel_values"]
     pixels = pasted(pixels, [(window, change(pixels[window])) for window in windows(given)])
     return ((pixels, *arguments[1:]), keywords) if arguments else ((), keywords | {"pixel_values": pixels})

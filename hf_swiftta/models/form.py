@@ -40,9 +40,8 @@ class Form:
     @classmethod
     def of(cls, answer: Tensor, boxes: Any, pixels: Tensor, before: Tensor | None, segments: bool) -> Form | None:
         """From a pass. `before` is the output of the last layer with weights. None if it is no task of ours."""
-        if isinstance(boxes, Tensor):
-            fits = answer.ndim == 3 and boxes.shape == (*answer.shape[:2], 4)
-            return cls(answer.shape[2], 3, dense=True, boxes=True) if fits else None
+        if isinstance(boxes, Tensor) and answer.ndim == 3 and boxes.shape == (*answer.shape[:2], 4):
+            return cls(answer.shape[2], 3, dense=True, boxes=True)
         same_shape = answer.ndim == 3 and answer.shape[1] * pixels.shape[3] == answer.shape[2] * pixels.shape[2]
         if not answer.is_floating_point() or not (answer.ndim in (1, 2, 4) or same_shape):
             return None

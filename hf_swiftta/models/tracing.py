@@ -19,6 +19,7 @@ from .form import boxes_in, tensor_in
 IMAGES = 3  # the first two are the same, which shows where each image lies in a tensor
 #: For a model that does not say what it takes. Nearly all take the first.
 USUAL_SIDES = (224, 32, 256, 64, 28, 128, 96, 384, 48, 16, 24, 40, 56, 72, 80, 112, 160, 192, 299, 320, 336, 448, 512)
+_AWKWARD = ((0, 17, 0, 43), (0, 47, 0, 29))  # margins that leave a side odd, in pixels and in patches of any usual size
 MISFIT = (RuntimeError, ValueError, AssertionError, IndexError)  # what a model raises on a size that it cannot take
 
 
@@ -121,7 +122,7 @@ def tolerances(caller: Caller, pixels: Tensor) -> dict[str, bool]:
         masked = boxes(image, mask) if caller.masks else None
         return {
             "heeds_mask": masked is not None and not torch.equal(masked, boxes_in(caller(image))),
-            "any_size": boxes(nn.functional.pad(image, (0, 1, 0, 1))) is not None,
+            "any_size": all(boxes(nn.functional.pad(image, more)) is not None for more in _AWKWARD),
             "any_layout": boxes(pixels[1:].contiguous(memory_format=torch.channels_last)) is not None,
         }
 

@@ -156,9 +156,9 @@ class Task(ABC):
         """Of each output, (images, outputs)."""
         return logits.softmax(1)
 
-    @abstractmethod
     def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
         """One image's class or classes, on the host."""
+        return self.scores(logits[None]).argmax().cpu()
 
     def host_config(self) -> Any:
         """The model's config, or a copy that is true to its outputs, for those who read class names from it."""

@@ -33,9 +33,6 @@ class Classifier(Task):
         ranked = tuple(LabelScore(labels[index], index, score) for index, score in zip(ids, scores, strict=True))
         return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, route.expert_id, route.novel)
 
-    def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
-        return self.scores(logits[None]).argmax().cpu()
-
     def host_config(self) -> Any:
         config = super().host_config()
         said = getattr(config, "problem_type", None) == _MULTI_LABEL

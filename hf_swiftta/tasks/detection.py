@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..experts.image_filter import SIDE
 from ..experts.standing import ANSWER, SCORE, SEVERAL, digest
 from ..models.form import boxes_in
 from ..models.network import Network
@@ -24,6 +23,7 @@ from .base import Batch, Cut, Task
 DETECTION = "object-detection"
 THRESHOLD = 0.5  # as in transformers' pipeline
 NO_BOX = 0  # the witness's answer for an image with none above that
+_SOFTMAX = ("DetrForObjectDetection", "TableTransformerForObjectDetection", "YolosForObjectDetection")
 _LEAST_SCORE = 1e-4
 
 
@@ -52,6 +52,8 @@ class Detector(Task):
         """DETR and YOLOS have one output more than classes, for no object, and a softmax. Others have sigmoids."""
         super().__init__(network)
         named = getattr(getattr(network.model, "config", None), "id2label", None) or {}
+        if multi_label is None and network.architecture in _SOFTMAX:
+            multi_label = False
         if multi_label is None and (not named or network.outputs - len(named) not in (0, 1)):
             raise ValueError(
                 f"This detector has {network.outputs} outputs a box, and {len(named)} names in config.id2label, so "
@@ -68,8 +70,6 @@ class Detector(Task):
         pixels = inputs["pixel_values"]
         if "pixel_mask" in batch and (mask := checked_mask(batch["pixel_mask"], pixels)) is not None:
             inputs["pixel_mask"] = mask
-        if (least := min(side for window in windows(inputs) for side in pixels[window].shape[2:])) < SIDE:
-            raise ValueError(f"An image has a side of {least} pixels, and a detector needs at least {SIDE}.")
         return inputs
 
     def alone(self, inputs: Batch) -> list[Batch]:
@@ -82,6 +82,8 @@ class Detector(Task):
 
     def read(self, output: Any, inputs: Batch) -> Batch:
         outputs = {**super().read(output, inputs), "pred_boxes": boxes_in(output)}
+        # A box that has overflowed shows in the logits, which is where the step looks.
+        outputs["logits"] = outputs["logits"] + 0 * outputs["pred_boxes"].sum(2)[:, None]
         if "pixel_mask" in inputs and not self.network.findings.heeds_mask:  # so its boxes are shares of the canvas
             height, width = inputs["pixel_values"].shape[2:]
             corners = [(across.start, down.start, across.stop, down.stop) for *_, down, across in windows(inputs)]
@@ -123,6 +125,10 @@ class Detector(Task):
 
     @property
     def labels(self) -> Mapping[int, str]:
+        """A config may or may not name the output for no object."""
+        listed = len(getattr(getattr(self.network.model, "config", None), "id2label", None) or ())
+        if self.softmax and listed == self.network.outputs:
+            return {index: name for index, name in self.network.names(listed).items() if index < self.count}
         return self.network.names(self.count)
 
     @property
@@ -142,7 +148,3 @@ class Detector(Task):
         digests[:, SCORE] = scores.amax(1).sigmoid().cpu()
         digests[:, ANSWER] = torch.where(digests[:, SCORE] > THRESHOLD, SEVERAL, NO_BOX)
         return digests
-
-    def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
-        """The class of its best box."""
-        return self.scores(logits[None]).argmax().cpu()

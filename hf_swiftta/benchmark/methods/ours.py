@@ -27,7 +27,7 @@ class Source(Method):
         """The logits, or a detector's `Queries`."""
         output = self.model(pixels)
         logits, boxes = getattr(output, "logits", output).float(), boxes_in(output)
-        return logits if boxes is None else Queries(logits, boxes)
+        return logits if boxes is None or logits.ndim != 3 else Queries(logits, boxes)
 
 
 class SwiTTA(Method):

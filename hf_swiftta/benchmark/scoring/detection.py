@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...evaluation.boxes import SURE
-from ...evaluation.matches import HIT, Matches, match
+from ...evaluation.matches import HIT, matched
 from ...tasks.detection import THRESHOLD, Boxes
 from ..datasets.detection import Stream
 
@@ -30,7 +30,7 @@ def above(boxes: Boxes, score: float) -> Boxes:
 def record(stream: Stream, outcomes: Mapping[str, Outcome], daylight: Sequence[Boxes] | None) -> dict[str, Any]:
     """`daylight` has the unadapted model's boxes for the frames' twins, if those are the truth."""
     truths: list[Any] = [above(own, SURE) for own in daylight] if daylight else [shot.truth for shot in stream.shots]
-    matches = {title: _matches(truths, own.found) for title, own in outcomes.items()}
+    matches = {title: matched(truths, own.found) for title, own in outcomes.items()}
     routes = {title: np.array(own.routes) for title, own in outcomes.items() if own.routes}
     rows = [
         {
@@ -53,15 +53,11 @@ def record(stream: Stream, outcomes: Mapping[str, Outcome], daylight: Sequence[B
 def mistakes(daylight: Sequence[Boxes], found: Sequence[Boxes]) -> dict[str, int]:
     """Of the boxes that a user would see. A daylight box that is shown but not sure may be found or not."""
     shown = [above(own, THRESHOLD) for own in found]
-    sure, allowed = (_matches([above(own, least) for own in daylight], shown) for least in (SURE, THRESHOLD))
+    sure, allowed = (matched([above(own, least) for own in daylight], shown) for least in (SURE, THRESHOLD))
     return {
         "missed": len(sure.true_in) - int((sure.at_half().fates == HIT).sum()),
         "false": int((allowed.at_half().fates != HIT).sum()),
     }
-
-
-def _matches(truths: Sequence[Boxes], found: Sequence[Boxes]) -> Matches:
-    return Matches.of([match(*pair) for pair in zip(truths, found, strict=True)])
 
 
 def _parts(stream: Stream) -> Iterator[tuple[str, list[np.ndarray]]]:
