@@ -64,7 +64,7 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
             pictures=bool(seen["structure"].median() >= scenes.PICTURE),
             score=float(seen["digest"][:, SCORE].mean()),
             answer=answer if share >= NEARLY_ALL and answer != SEVERAL else None,
-            exposure=Exposure.fit(seen["sample"], ends, task.faintest),
+            exposure=Exposure.fit(seen["sample"], ends, task.bears_fog),
             head=seen["head"].mean(0) if "head" in seen else None,
             spectrum=seen["spectrum"].mean(0) if "spectrum" in seen else None,
         )

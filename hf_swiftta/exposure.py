@@ -19,6 +19,7 @@ from .spectrum import dct_matrix
 CUTOFF = 0.005  # of a frame's pixels, at either end, lie outside its range
 SAMPLED_SIDE = 64  # a range is read from about this many pixels each way
 RAREST, FAINTEST = 0.02, 0.6  # clean frames have at least the range of this centile, or this share of the median's
+FAINTEST_FOG = 0.35  # that share, for a model that does better on fog as it is than with the veil taken away
 BEGINS, COMPLETE = 0.9, 0.7  # the correction fades in between these shares of that range
 WIDEST, MOST_GAIN, LEAST_GAMMA = 0.92, 64, 0.4
 WHITE_BALANCE = 0.3  # of the way to the clean frames' mean colour. The rest of a cast is likelier to be content
@@ -35,21 +36,23 @@ class Exposure:
     colour: Tensor  # (C,): the mean
     usual: Tensor  # (): the median range of brightness
     least: Tensor  # (): the range that nearly all reach
+    peak: Tensor | None = None  # (): the brightness that nearly all reach, if `least` is too low to tell the dark
 
     @staticmethod
     def shapes(channels: int) -> dict[str, tuple[int, ...]]:
         return {"black": (channels,), "white": (channels,), "colour": (channels,), "usual": (), "least": ()}
 
     @classmethod
-    def fit(cls, samples: Tensor, ends: Tensor | None, faintest: float = FAINTEST) -> Exposure:
+    def fit(cls, samples: Tensor, ends: Tensor | None, bears_fog: bool = False) -> Exposure:
         """From `sample` of clean frames. `ends`, (2, C), is black and white; by default, the extremes seen."""
         black, white = (samples.amin((0, 2)), samples.amax((0, 2))) if ends is None else ends
         white = torch.where(white == black, black + 1, white)
         values = (samples - black[:, None]) / (white - black)[:, None]
         low, high = _ends(values)
         usual = (high - low).median()
-        least = torch.minimum((high - low).quantile(RAREST), faintest * usual)
-        return cls(black.contiguous(), white, values.mean((0, 2)), usual, least)
+        least = torch.minimum((high - low).quantile(RAREST), (FAINTEST_FOG if bears_fog else FAINTEST) * usual)
+        peak = torch.minimum(high.quantile(RAREST), torch.maximum(values.mean(), FAINTEST * usual))
+        return cls(black.contiguous(), white, values.mean((0, 2)), usual, least, peak if bears_fog else None)
 
     def __call__(self, pixels: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
         """The frames, (images, C, H, W), and how fully each was corrected, from 0 to 1. At 0, no bit changes.
@@ -58,7 +61,9 @@ class Exposure:
         """
         black, span = self.black[:, None], (self.white - self.black)[:, None]
         low, high = _ends((sample(pixels) - black) / span)
-        strength = ((BEGINS - (high - low) / self.least) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0, 1)
+        reached = (high - low) / self.least
+        reached = reached if self.peak is None or self.peak <= 0 else torch.minimum(reached, high / self.peak)
+        strength = ((BEGINS - reached) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0, 1)
         strength = strength * ~empty
         rows = strength.nonzero().flatten().tolist()
         black, span = (term[..., None].to(pixels.device) for term in (black, span)) if rows else (black, span)

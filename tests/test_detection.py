@@ -19,6 +19,7 @@ from hf_swiftta.benchmark.studies.miniatures import as_if_trained, images, minia
 from hf_swiftta.experts import image_filter
 from hf_swiftta.experts.image_filter import SIDE, ImageFilter
 from hf_swiftta.experts.standing import fault_in, hearings_of
+from hf_swiftta.exposure import Exposure, sample
 from hf_swiftta.models.edits import change_pixels
 from hf_swiftta.models.names import architectures
 from hf_swiftta.padding import checked_mask, mirrored
@@ -335,3 +336,12 @@ def test_a_deep_image_under_a_processor_with_a_largest_size():
     (usual,), (found,) = (model.predict(image, threshold=0) for image in (grey, deep))
     np.testing.assert_allclose(found.scores, usual.scores, atol=0.01)
     assert found.draw(deep) == found.draw(grey)
+
+
+def test_a_detectors_dark_frames_are_corrected_whatever_their_range_and_its_foggy_ones_are_not():
+    view = 0.4 + 0.2 * torch.rand(8, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    exposure = Exposure.fit(sample(view), torch.tensor([[0.0] * 3, [1.0] * 3]), bears_fog=True)
+    car = view[0].clone()
+    car[:, 20:40, 20:40] = 1
+    frames = torch.stack([view[0], 0.15 * car, 0.45 * view[0] + 0.4, 0.1 * view[0] + 0.6])
+    assert exposure(frames, torch.zeros(4, dtype=torch.bool))[1].tolist() == [0, 1, 0, 1]

@@ -99,8 +99,7 @@ def encode(
         **_under("source", calibration.source),
         "source.pictures": torch.tensor(calibration.pictures),
         **(_under("source.exposure", vars(calibration.exposure)) if calibration.exposure else {}),
-        **({} if calibration.head is None else {"source.head": calibration.head}),
-        **({} if calibration.spectrum is None else {"source.spectrum": calibration.spectrum}),
+        **_under("source", {"head": calibration.head, "spectrum": calibration.spectrum}),
     }
     resume = {"router.recent": domains.recent, "router.recent_distances": domains.recent_distances}
     resume |= {**_under("router.scenes", vars(domains.scenes)), "router.scores": torch.tensor(domains.scores)}
@@ -108,12 +107,13 @@ def encode(
     records = []
     for expert_id, routed in zip(domains.ids[1:], domains.counts[1:], strict=True):
         expert = bank.experts[expert_id]
-        tensors |= _under(f"experts.{expert_id}", {**expert.tensors, "marks": expert.marks})
+        tensors |= _under(
+            f"experts.{expert_id}", {**expert.tensors, "marks": expert.marks, "spectrum": expert.spectrum}
+        )
         resume |= _under(f"experts.{expert_id}", expert.resume)
         standing, offset = dict(vars(expert.standing)), expert.offset
         resume |= _under(f"standing.{expert_id}", {name: standing.pop(name) for name in _EVIDENCE})
         tensors |= {f"experts.{expert_id}.offset": offset.mean} if offset else {}
-        tensors |= {} if expert.spectrum is None else {f"experts.{expert_id}.spectrum": expert.spectrum}
         records.append(
             ExpertRecord(
                 id=expert_id,
@@ -152,8 +152,8 @@ def encode(
     return Package(manifest, files)
 
 
-def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+def _under(prefix: str, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def _add(files: dict[str, bytes], kind: str, tensors: Tensors) -> FileRecord:
@@ -276,7 +276,8 @@ def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibrati
     exposure = None
     if "source.exposure.black" in shelf.tensors:
         shapes = Exposure.shapes(engine.network.channels)
-        exposure = Exposure(**{name: shelf.take(f"source.exposure.{name}", shape) for name, shape in shapes.items()})
+        parts = {name: shelf.take(f"source.exposure.{name}", shape) for name, shape in shapes.items()}
+        exposure = Exposure(**parts, peak=shelf.take_any("source.exposure.peak", ()))
         if (exposure.black == exposure.white).any():
             raise damaged(shelf.where, "the exposure's black and white must differ")
     measured = engine.learner.source_shapes() if manifest.calibration.images else {}

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..config import MAX_SIDE
 from ..experts.standing import digest
-from ..exposure import FAINTEST
 from ..media.scale import check_pixels
 from ..models.network import Network
 from ..numerics import non_finite_rows
@@ -45,7 +44,7 @@ class Task(ABC):
     teaches: ClassVar[News]  # the least that a frame must add for an expert to learn from it
     dense: ClassVar[bool] = False  # whether it answers for many places in an image
     one_class: ClassVar[bool] = False  # whether an image has exactly one
-    faintest: ClassVar[float] = FAINTEST  # a frame with this share of the usual range is left as it is
+    bears_fog: ClassVar[bool] = False  # whether a frame that is faint, but not dark, is better left as it is
     pads: ClassVar[bool] = False  # whether it takes a `pixel_mask`
 
     def __init__(self, network: Network) -> None:

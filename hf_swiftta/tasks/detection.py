@@ -46,7 +46,7 @@ class Detector(Task):
     teaches = News.CHANGE
     dense = True
     pads = True
-    faintest = 0.35  # DETR does better on real fog as it is than with the veil taken away
+    bears_fog = True
 
     def __init__(self, network: Network, multi_label: bool | None) -> None:
         """DETR and YOLOS have one output more than classes, for no object, and a softmax. Others have sigmoids."""

@@ -45,6 +45,11 @@ _D_FINE = {
     "backbone_config": {**_HGNET, "model_type": "hgnet_v2", "out_indices": [2, 3, 4]},
     "encoder_in_channels": [16] * 3,
 }
+_LAYOUT = {
+    **_D_FINE,
+    "backbone_config": {**_HGNET, "model_type": "hgnet_v2", "out_indices": [1, 2, 3, 4]},
+    "x4_feat_dim": 16,
+}
 _WINDOWED = {**_PLAIN, "image_size": SIDE, "out_indices": [2, 4], "num_windows": 4}
 _LW_DETR = {
     "d_model": 32,
@@ -109,7 +114,9 @@ SHRUNK: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("detr", "conditional_detr", "dab-detr", "table-transformer"), _DETR),
     "deformable_detr": {**_DETR, "backbone_config": {**_RESNET, "out_indices": [1, 2]}, "num_feature_levels": 3},
     **dict.fromkeys(("rt_detr", "rt_detr_v2"), _RT_DETR),
-    **dict.fromkeys(("d_fine", "deimv2"), _D_FINE),
+    **dict.fromkeys(("d_fine", "deimv2", "pp_doclayout_v4"), _D_FINE),
+    "pp_doclayout_v2": {**_D_FINE, "class_thresholds": [0.5] * CLASSES, "class_order": list(range(CLASSES))},
+    "pp_doclayout_v3": _LAYOUT,
     "lw_detr": {**_LW_DETR, "backbone_config": {**_WINDOWED, "model_type": "lw_detr_vit", "pretrain_image_size": SIDE}},
     "rf_detr": {**_LW_DETR, "backbone_config": {**_WINDOWED, "model_type": "rf_detr_dinov2", "num_windows": 2}},
     "yolos": {**_PLAIN, "image_size": [SIDE, SIDE], "num_detection_tokens": QUERIES},
