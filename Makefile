@@ -21,7 +21,7 @@ lint: $(VENV)/.installed
 
 # The oldest versions that pyproject.toml admits, with no torchvision, timm or peft.
 # QUICK leaves out the slowest tests, to keep CI short. `make floors QUICK=` runs them too.
-SLOWEST := resume long_runs contract docs acdc_recipe
+SLOWEST := resume long_runs contract docs acdc_recipe real_recipe detection_recipe merge
 QUICK := $(SLOWEST:%=--ignore tests/test_%.py) -k "not killed and not studies_run"
 floors: $(FLOORS_VENV)/.installed
 	HF_HUB_OFFLINE=1 $(FLOORS_VENV)/bin/pytest $(PARALLEL) -m "not download" $(QUICK)
