@@ -20,9 +20,10 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 # The oldest versions that pyproject.toml admits, with no torchvision, timm or peft.
-# QUICK leaves out the slowest tests, to keep CI short. `make floors QUICK=` runs them too.
-SLOWEST := resume long_runs contract docs acdc_recipe real_recipe detection_recipe merge
-QUICK := $(SLOWEST:%=--ignore tests/test_%.py) -k "not killed and not studies_run"
+# QUICK keeps to the tests that lean most on other libraries, to keep CI short. `make floors QUICK=` runs them all.
+LEANING := any_model banks classification_recipes cli detection evaluate evaluate_boxes hub images loading reading \
+	serving streams
+QUICK := $(LEANING:%=tests/test_%.py) -k "not killed and not studies_run and not two_processes"
 floors: $(FLOORS_VENV)/.installed
 	HF_HUB_OFFLINE=1 $(FLOORS_VENV)/bin/pytest $(PARALLEL) -m "not download" $(QUICK)
 

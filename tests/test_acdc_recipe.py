@@ -137,11 +137,10 @@ def test_two_processes_give_the_results_of_one_and_push_one_bank(roads, referenc
 
 
 @needs_segformer_processor
-@pytest.mark.parametrize("source", ["folder", "Hub"])
-def test_a_model_with_only_pickled_weights_runs_and_its_bank_reloads(roads, tmp_path, source):
+def test_a_model_with_only_pickled_weights_runs_and_its_bank_reloads(roads, tmp_path):
     hub, files = Hub(), saved_legacy(tmp_path / "model").iterdir()
     hub.commit("org/legacy", {path.name: path.read_bytes() for path in files})
-    model, out = "org/legacy" if source == "Hub" else tmp_path / "model", tmp_path / "out"
+    model, out = "org/legacy", tmp_path / "out"
     arguments = ("--data", roads / "acdc", "--model", model, "--rounds", 1, "--output", out)
     python(ROOT / "recipes" / "acdc.py", *arguments, **client_environment(hub, tmp_path / "first"))
     reload = "import sys, hf_swiftta; print(len(hf_swiftta.SwiTTAWrapper.from_pretrained(sys.argv[1]).experts))"

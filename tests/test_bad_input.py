@@ -84,7 +84,7 @@ def test_config_and_settings_have_the_same_fields():
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [
-        ("segformer", {"cfa": "filter"}, "class at every pixel"),
+        ("segformer", {"cfa": "filter"}, "one class a pixel"),
         ("segformer", {"prompts": 4}, "grid"),
         ("segformer", {"entropy_weight": 0.1}, "alignment loss alone"),
         ("vit", {"alignment_weight": 0.0, "entropy_weight": 0.0}, "no loss"),
