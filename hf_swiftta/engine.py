@@ -132,9 +132,13 @@ class Engine:
         """Learn from images whose answers nobody needs. With no expert to teach, that takes no pass."""
         frames = self.frames(calibration, inputs)
         plan = self.plan(calibration, bank, frames, self.describer(frames.inputs), learn=True)
-        if plan.experts.keys() & set(plan.routing.ids):
-            return self.step(calibration, bank, inputs, learn=True).bank
-        return Bank.after(plan.routing.domains, plan.routing.merges, plan.experts, self.learner)
+        if not plan.experts.keys() & set(plan.routing.ids):
+            return Bank.after(plan.routing.domains, plan.routing.merges, plan.experts, self.learner)
+        passes = self._passes(plan, frames, learn=True)
+        logits = _in_order(passes)["logits"]
+        if withdrawn := self._overflowed(bank, plan, logits):
+            return self._study(calibration, Bank(bank.domains, {**bank.experts, **withdrawn}), inputs)
+        return self._learn(plan, frames, passes, finite(logits), logits)
 
     def frames(self, calibration: Calibration, inputs: Batch) -> Frames:
         pixels, own = inputs["pixel_values"], windows(inputs)
@@ -297,11 +301,10 @@ class Engine:
             if experts[i].images > (learnt := plan.experts[i].images):
                 experts[i] = replace(experts[i], marks=lessons.after(experts[i].marks, learnt, frames.outlines[rows]))
                 if self.settings.equaliser and (clean := plan.calibration.spectrum) is not None:
-                    offsets, momentum = (
-                        image_filter.measured(frames.pixels[rows]) - clean,
-                        self.settings.router_momentum,
+                    offsets = image_filter.measured(frames.pixels[rows]) - clean
+                    spectrum = image_filter.following(
+                        experts[i].spectrum, learnt, offsets, self.settings.router_momentum
                     )
-                    spectrum = image_filter.following(experts[i].spectrum, learnt, offsets, momentum)
                     experts[i] = replace(experts[i], spectrum=spectrum)
         experts |= {i: experts[i].judged(standing, self.learner) for i, standing in standings.items()}
         routing = plan.routing if self.task.dense else plan.routing.scored(digests[:, SCORE].tolist())

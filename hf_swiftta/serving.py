@@ -121,8 +121,8 @@ class Server:
     def _frames_if_frozen(self, given: Batch) -> Frames | None:
         if self.keeper.mode != "frozen":
             return None
-        frames = self.engine.frames(self.keeper.state.calibrated(), self.prepare(given))
-        return None if frames.padded else frames
+        calibration, inputs = self.keeper.state.calibrated(), self.prepare(given)
+        return None if "pixel_mask" in inputs else self.engine.frames(calibration, inputs)
 
     @torch.compiler.disable
     def _attached(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps, Batch]:

@@ -17,7 +17,6 @@ from hf_swiftta.arguments import check_writable, device, field_value, positive, 
 from hf_swiftta.benchmark import launch
 from hf_swiftta.benchmark.datasets import corruptions
 from hf_swiftta.benchmark.datasets.detection import Stream, camera, photos
-from hf_swiftta.benchmark.datasets.real import MOST_CAMERA_FRAMES
 from hf_swiftta.benchmark.datasets.reels import Reel
 from hf_swiftta.benchmark.methods import FOR_DETECTORS
 from hf_swiftta.benchmark.protocols.cache import Cache
@@ -53,15 +52,11 @@ def parse() -> argparse.Namespace:
     add("--severity", type=int, choices=range(1, 6), default=3, help=about)
     add("--skip", type=seed, default=0, metavar="N", help="leave out the first N photos of --coco and of --fog")
     add("--images", type=positive, metavar="N", help="then take at most N of each")
-    about = f"take every N-th frame of a camera (default: so that {MOST_CAMERA_FRAMES} are left at most)"
-    add("--every", type=positive, metavar="N", help=about)
     add("--seed", type=seed, default=0, help="of the shuffling, the corruptions and the night's noise")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
-    add("--device", help="default: a CUDA GPU if there is one")
     add("--time-every", type=positive, default=8, metavar="N", help="time a plain pass on one frame in N (default: 8)")
     add("--frozen", type=positive, metavar="N", help="also time the frozen wrapper, on N frames of each stream")
     add("--output", type=Path, default=Path("outputs/detection"), help="default: %(default)s")
-    add("--resume", action="store_true", help="reuse our method's finished passes too, as the baselines' always are")
+    launch.add_stream_flags(parser)
     args = parser.parse_args()
     for flag, name in PLACES.items():
         if args.data and vars(args)[flag] is None and (place := args.data / name).exists():

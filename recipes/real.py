@@ -43,19 +43,15 @@ def parse() -> argparse.Namespace:
     add("--models", nargs="*", default=MODELS, metavar="MODEL", help=about)
     add("--segmenter", metavar="MODEL", help="runs the cameras as well")
     add("--streams", nargs="+", metavar="NAME", help="only these, such as low-light, styles/sketch or '*/night'")
-    about = f"take every N-th frame of a camera (default: so that {streams.MOST_CAMERA_FRAMES} are left at most)"
-    add("--every", type=positive, metavar="N", help=about)
     add("--seed", type=seed, default=0, help="of the shuffling and the night's noise")
     add(
         "--set", action="extend", nargs="+", type=field_value, default=[], metavar="FIELD=VALUE", help="such as cfa=off"
     )
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
-    add("--device", help="default: a CUDA GPU if there is one")
     add("--attention", choices=("sdpa", "eager"), help="of a transformer; eager is faster on some CPUs in bf16")
     add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
     add("--time-every", type=positive, default=4, metavar="N", help="time a plain pass on one batch in N (default: 4)")
     add("--output", type=Path, default=Path("outputs/real"), help="default: %(default)s")
-    add("--resume", action="store_true", help="reuse our method's finished passes too, as the baselines' always are")
+    launch.add_stream_flags(parser)
     args = parser.parse_args()
     for flag, name in FOLDERS.items():
         if args.data and vars(args)[flag] is None and (args.data / name).is_dir():

@@ -73,7 +73,7 @@ def test_a_large_photos_boxes_are_in_its_own_pixels_and_drawn_to_scale(site, tmp
     monkeypatch.setattr(picture, "LEAST_SIDE", 100)
     pictures(clean(1, size=(400, 600)))[0].save(photo := tmp_path / "large.jpg")
     drawn = []
-    monkeypatch.setattr("hf_swiftta.cli.predictions.boxed", lambda *given: drawn.append(given[1]) or boxed(*given))
+    monkeypatch.setattr("hf_swiftta.outputs.boxed", lambda *given: drawn.append(given[1]) or boxed(*given))
     assert swiftta("run", site / "bank", photo, "-o", tmp_path / "out", "--threshold", 0) == 0
     listed = rows(tmp_path / "out")
     boxes = np.array([[float(row[name]) for name in EDGES] for row in listed])

@@ -18,9 +18,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from ..arguments import field_value
+from ..arguments import field_value, positive
 from ..hub import disk, folder, remote
 from ..hub.format import Package
+from .datasets.real import MOST_CAMERA_FRAMES
 
 _PACKAGES = ("hf-swiftta", "torch", "transformers", "accelerate", "datasets", "evaluate", "pillow", "numpy")
 
@@ -55,6 +56,16 @@ def add_common_flags(parser: argparse.ArgumentParser, methods: Sequence[str], ow
     )
     parser.add_argument("--resume", action="store_true", help="go on from what --output holds")
     parser.add_argument("--push-to-hub", metavar="REPO_ID", help="push the run's bank, with its results, to the Hub")
+
+
+def add_stream_flags(parser: argparse.ArgumentParser) -> None:
+    """For the recipes that run cached streams of real footage, in one process."""
+    add = parser.add_argument
+    about = f"take every N-th frame of a camera (default: so that {MOST_CAMERA_FRAMES} are left at most)"
+    add("--every", type=positive, metavar="N", help=about)
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as saved")
+    add("--device", help="default: a CUDA GPU if there is one")
+    add("--resume", action="store_true", help="reuse our method's finished passes too, as the baselines' always are")
 
 
 def method_fields(args: argparse.Namespace) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from PIL import Image
 
 from ..media.footage import Frame
 from ..outputs import Classification, Detection, Segmentation
-from ..palette import boxed, overlay
+from ..palette import overlay
 
 PICTURE_FOLDERS = ("masks", "overlays")
 _BOX = ("label", "label_id", "score", "left", "top", "right", "bottom")
@@ -67,8 +67,7 @@ def _listed(result: Detection) -> list[dict[str, Any]]:
 
 def _drawn(frame: Frame, result: Detection) -> Image.Image:
     scale = np.divide(frame.image.size, frame.size[::-1])  # a large input is read smaller
-    captions = [f"{label} {score:.2f}" for label, score in zip(result.labels, result.scores, strict=True)]
-    return boxed(frame.image, result.boxes * np.tile(scale, 2), result.label_ids, captions)
+    return replace(result, boxes=result.boxes * np.tile(scale, 2)).draw(frame.image)
 
 
 def _flat(row: dict[str, Any]) -> list[dict[str, Any]]:

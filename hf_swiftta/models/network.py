@@ -62,9 +62,14 @@ class Network:
     def dtype(self) -> torch.dtype:
         return first_weight(self.model).dtype
 
+    @property
+    def id2label(self) -> Mapping[int, str]:
+        """Whatever the config lists, which need not fit the outputs."""
+        return getattr(getattr(self.model, "config", None), "id2label", None) or {}
+
     def names(self, classes: int) -> Mapping[int, str]:
         """The config's, if it has one for each class and no more. Otherwise the classes' numbers."""
-        named = getattr(getattr(self.model, "config", None), "id2label", None) or {}
+        named = self.id2label
         fits = len(named) == classes and all(index in named for index in range(classes))
         return named if fits else {index: str(index) for index in range(classes)}
 

@@ -51,7 +51,7 @@ class Detector(Task):
     def __init__(self, network: Network, multi_label: bool | None) -> None:
         """DETR and YOLOS have one output more than classes, for no object, and a softmax. Others have sigmoids."""
         super().__init__(network)
-        named = getattr(getattr(network.model, "config", None), "id2label", None) or {}
+        named = network.id2label
         if multi_label is None and network.architecture in _SOFTMAX:
             multi_label = False
         if multi_label is None and (not named or network.outputs - len(named) not in (0, 1)):
@@ -126,7 +126,7 @@ class Detector(Task):
     @property
     def labels(self) -> Mapping[int, str]:
         """A config may or may not name the output for no object."""
-        listed = len(getattr(getattr(self.network.model, "config", None), "id2label", None) or ())
+        listed = len(self.network.id2label)
         if self.softmax and listed == self.network.outputs:
             return {index: name for index, name in self.network.names(listed).items() if index < self.count}
         return self.network.names(self.count)
