@@ -53,7 +53,7 @@ def parse() -> argparse.Namespace:
     add("--skip", type=seed, default=0, metavar="N", help="leave out the first N photos of --coco and of --fog")
     add("--images", type=positive, metavar="N", help="then take at most N of each")
     add("--seed", type=seed, default=0, help="of the shuffling, the corruptions and the night's noise")
-    add("--time-every", type=positive, default=8, metavar="N", help="time a plain pass on one frame in N (default: 8)")
+    launch.add_timing_flag(parser, 8)
     add("--frozen", type=positive, metavar="N", help="also time the frozen wrapper, on N frames of each stream")
     add("--output", type=Path, default=Path("outputs/detection"), help="default: %(default)s")
     launch.add_stream_flags(parser)

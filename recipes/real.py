@@ -49,7 +49,7 @@ def parse() -> argparse.Namespace:
     )
     add("--attention", choices=("sdpa", "eager"), help="of a transformer; eager is faster on some CPUs in bf16")
     add("--batch-size", type=positive, help="default: 16 for a classifier, 1 for a segmenter")
-    add("--time-every", type=positive, default=4, metavar="N", help="time a plain pass on one batch in N (default: 4)")
+    launch.add_timing_flag(parser, 4)
     add("--output", type=Path, default=Path("outputs/real"), help="default: %(default)s")
     launch.add_stream_flags(parser)
     args = parser.parse_args()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import threading
 import time
@@ -34,19 +35,35 @@ class Yardstick:
     def __init__(self, plain: Callable[[Tensor], Any], every: int) -> None:
         self.plain, self.every = plain, every
         self.batches, self.images, self.values, self.seconds = 0, 0, 0, 0.0
+        self.each: list[float] = []  # the seconds of every image that it was given, or NaN
 
     def __call__(self, pixels: Tensor) -> None:
         if self.batches == 0:  # the first call of a shape builds its kernels
             self.plain(pixels)
+        seconds = math.nan
         if self.batches % self.every == 0:
-            self.seconds += timed(pixels.device, self.plain, pixels)[1]
+            self.seconds += (seconds := timed(pixels.device, self.plain, pixels)[1])
             self.images += len(pixels)
             self.values += pixels.numel()
         self.batches += 1
+        self.each += [seconds / len(pixels)] * len(pixels)
 
     @property
     def per_image(self) -> float:
         return self.seconds / self.images
+
+
+def stream_costs(own: Tensor | None, plain: Tensor | None) -> dict[str, float | None]:
+    """In plain passes, over a stream and over its last sixth. Both give each image's seconds, or NaN if untimed."""
+
+    def cost(parts: int) -> float | None:
+        if own is None or plain is None:
+            return None
+        last = -max(1, len(own) // parts)
+        ratio = float(own[last:].mean() / plain[last:].nanmean())
+        return ratio if math.isfinite(ratio) else None
+
+    return {"cost": cost(1), "late_cost": cost(6)}
 
 
 def paired_cost(

@@ -58,6 +58,11 @@ def add_common_flags(parser: argparse.ArgumentParser, methods: Sequence[str], ow
     parser.add_argument("--push-to-hub", metavar="REPO_ID", help="push the run's bank, with its results, to the Hub")
 
 
+def add_timing_flag(parser: argparse.ArgumentParser, default: int) -> None:
+    about = "time a plain pass on one batch in N (default: %(default)s)"
+    parser.add_argument("--time-every", type=positive, default=default, metavar="N", help=about)
+
+
 def add_stream_flags(parser: argparse.ArgumentParser) -> None:
     """For the recipes that run cached streams of real footage, in one process."""
     add = parser.add_argument

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ... import cfa
 from ...config import Settings, SwiTTAConfig
+from ...models.edits import edited_copy
 from ...models.form import boxes_in
 from ...outputs import SwiTTAOutput
 from ...wrapper import SwiTTAWrapper
@@ -21,6 +22,11 @@ from .base import Method, Queries
 class Source(Method):
     def __init__(self, model: nn.Module) -> None:
         self.model = model.eval()
+
+    @classmethod
+    def bare(cls, model: nn.Module) -> Source:
+        """To time others against: on a copy that has none of a wrapper's hooks, idle as they are."""
+        return cls(edited_copy(model, ()))
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Any:

@@ -140,7 +140,7 @@ class Benchmark:
     def _adapt(self, subject: Subject, stream: Stream, order: list[int]) -> dict[str, Tensor]:
         model, before_cfa, after_cfa, routes, seconds = subject.fresh(), [], [], [], 0.0
         started_with = expert_ids(model)
-        plain = Yardstick(Source(model.model), self.options.time_every)
+        plain = Yardstick(Source.bare(model.model), self.options.time_every)
         reel = Reel([stream.reel.frames[index] for index in order], "")
         for batch in _shown(subject, model, reel, stream.name, before=plain):
             before_cfa.append(kept_of(batch.output.frame_logits, batch.pixels))

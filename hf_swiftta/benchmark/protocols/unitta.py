@@ -7,6 +7,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ...hub import disk, folder
 from ...serving import server_of
 from ...wrapper import SwiTTAWrapper
 from .. import launch, methods
+from ..costs import Yardstick
 from ..datasets.chains import GROUPS, SETTINGS, Factors
 from ..datasets.corpus import Photos
 from ..datasets.corruptions import EXTRA, STANDARD, UNITTA_ORDER
@@ -59,6 +61,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--clean-share", type=share, default=0.0, help="of the stream, left clean")
     add("--noise-share", type=share, default=0.0, help="of the stream, replaced by pure noise and not scored")
     add("--clean-after", type=positive, default=0, metavar="N", help="then score N clean photos, apart from the rest")
+    launch.add_timing_flag(parser, 8)
     add("--output", type=Path, help="a folder for the report, plots, results.json, finished jobs and the bank")
     names = [*(name for name in methods.BASELINES if name != "cotta"), *methods.REFINERS, *methods.OURS]
     launch.add_common_flags(parser, names, own_methods=True)
@@ -160,6 +163,10 @@ class Benchmark:
             wrapper.model.set_attn_implementation(self.args.attention)
         return wrapper
 
+    @cached_property
+    def _plain(self) -> methods.Source:
+        return methods.Source.bare(self._load(SwiTTAConfig()).model)
+
     def run(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             place, accelerator = Path(self.args.output or scratch, "jobs"), self.accelerator
@@ -202,8 +209,9 @@ class Benchmark:
                 if isinstance(refiner, methods.Recentre) and self.subject.clean:
                     clean = self.runner.run(method, self.subject.clean())
                     refiner.calibrate(torch.cat([batch.logits for batch in clean]))
-            batches = self.runner.run(method, stream.images(), progress)
-            own, refined = traces(method, refiners, batches, stream.length + stream.clean_after)
+            plain = None if leader.method == "source" else Yardstick(self._plain, self.args.time_every)
+            batches = self.runner.run(method, stream.images(), progress, plain)
+            own, refined = traces(method, refiners, batches, stream.length + stream.clean_after, plain)
         for name, trace in {**refined, leader.name: own}.items():
             (place / name).mkdir(parents=True, exist_ok=True)
             if isinstance(method, methods.SwiTTA):

@@ -16,6 +16,7 @@ from ...statistics import SourceSpace
 from .. import launch
 from ..scoring.classification import Outcome, domain_study, pairs, record
 from ..scoring.metrics import mean_of, over_seeds
+from .costs import COST_COLUMNS, cost_cells
 
 Record = Mapping[str, Any]
 _REFERENCES = ("swiftta", "swiftta-paper", "source")  # others are compared with the first of these that ran
@@ -105,13 +106,14 @@ def tables(records: Sequence[Record], paired: Sequence[Record], study: Record) -
             statistics.fmean(r[key] for r in own) for key in ("experts_used", "purity", "seconds_per_image")
         )
         routing = [f"{experts:.1f}", f"{pure:.2f}"] if experts else ["-", "-"]
-        rows.append([method, *routing, f"{seconds:.3f}", f"{max(r['peak_bytes'] for r in own) / 1e9:.1f}"])
+        memory = f"{max(r['peak_bytes'] for r in own) / 1e9:.1f}"
+        rows.append([method, *routing, f"{seconds:.3f}", *cost_cells(own), memory])
     accuracy = f"{study['routing_accuracy_eq2']:.1f}% by Eq. 2"
     if study["routing_accuracy"] is not None:
         accuracy += f", and {study['routing_accuracy']:.1f}% in the default router's space"
     return [
         *parts,
         "## Routing and cost, over all runs",
-        table(["Method", "Experts used", "Purity", "Seconds an image", "Peak memory (GB)"], rows),
+        table(["Method", "Experts used", "Purity", "Seconds an image", *COST_COLUMNS, "Peak memory (GB)"], rows),
         f"Images nearest to their own domain's mean, as in the paper's Table 1: {accuracy}.",
     ]

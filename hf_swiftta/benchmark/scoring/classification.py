@@ -18,7 +18,7 @@ from ...evaluation.intervals import Pairs
 from ...evaluation.scores import marks_of_answers
 from ...hooks import Arguments
 from ...statistics import SourceSpace
-from ..costs import peak_memory, timed
+from ..costs import Yardstick, peak_memory, stream_costs, timed
 from ..datasets.photo_stream import AFTERWARDS, UNLABELLED, Order
 from ..methods.ours import Source
 from ..runner import Batch
@@ -29,15 +29,20 @@ MOST_DESCRIPTORS = 8000  # evenly spaced, for the distance matrix and the routin
 
 
 def traces(
-    method: Any, refiners: Mapping[str, Callable[[Tensor, Tensor], Tensor]], batches: Iterable[Batch], length: int
+    method: Any,
+    refiners: Mapping[str, Callable[[Tensor, Tensor], Tensor]],
+    batches: Iterable[Batch],
+    length: int,
+    plain: Yardstick | None = None,
 ) -> tuple[Trace, dict[str, Trace]]:
     """The traces of a method and of its refiners over `length` images: each image's class and route, and the cost.
 
     `batches` is the method's run, not yet started, since its features and its memory are watched as it goes.
+    With no `plain`, the method is the plain pass.
     """
     rows: list[Tensor] = []
     refined: dict[str, list[Tensor]] = defaultdict(list)
-    seconds, extra = 0.0, dict.fromkeys(refiners, 0.0)
+    seconds, extra = list[float](), {name: list[float]() for name in refiners}
     stride = -(-length // MOST_DESCRIPTORS)
     unadapted = (
         engine_for(task_of(method.model, SwiTTAConfig(), None), SwiTTAConfig()) if type(method) is Source else None
@@ -47,17 +52,18 @@ def traces(
         for batch in batches:
             logits, device = batch.logits, batch.pixels.device
             rows.append(torch.stack([logits.argmax(1).cpu(), batch.expert_ids]))
-            seconds += batch.seconds
+            seconds += [batch.seconds / len(batch)] * len(batch)
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 for name, refine in refiners.items():
                     reworked, taken = timed(device, refine, logits, features[0] if features else logits)
                     refined[name].append(reworked.argmax(1).cpu())
-                    extra[name] += taken
+                    extra[name] += [(batch.seconds + taken) / len(batch)] * len(batch)
                 if unadapted and len(described := batch.pixels[-batch.start % stride :: stride]):
                     descriptors.extend(unadapted.glance({"pixel_values": described}))
 
-    def trace(predicted: Tensor, routes: Tensor, seconds: float) -> Trace:
-        costs = {"seconds": torch.tensor(seconds), "peak_bytes": torch.tensor(peak[0])}
+    def trace(predicted: Tensor, routes: Tensor, own: list[float]) -> Trace:
+        costs = {"seconds": torch.tensor(own), "peak_bytes": torch.tensor(peak[0])}
+        costs["plain_seconds"] = torch.tensor(seconds if plain is None else plain.each)
         return {"predicted": predicted.clone(), "routes": routes.clone(), **costs}
 
     predicted, routes = torch.cat(rows, dim=1)
@@ -65,7 +71,7 @@ def traces(
     if descriptors:
         own |= {"descriptors": torch.stack(descriptors), "described": torch.arange(0, len(routes), stride)}
     results = {name: torch.cat(parts) for name, parts in refined.items()}
-    return own, {name: trace(result, routes, seconds + extra[name]) for name, result in results.items()}
+    return own, {name: trace(result, routes, extra[name]) for name, result in results.items()}
 
 
 @contextmanager
@@ -126,7 +132,8 @@ def record(outcome: Outcome) -> dict[str, Any]:
         "clean_error_afterwards": error(~during),
         "experts_used": len(set(routes.tolist()) - {0}),
         "purity": purity(routes[during].tolist(), domains[during]),
-        "seconds_per_image": float(outcome.trace["seconds"]) / len(wrong),
+        "seconds_per_image": float(outcome.trace["seconds"].sum()) / len(wrong),
+        **stream_costs(outcome.trace["seconds"], outcome.trace.get("plain_seconds")),
         "peak_bytes": int(outcome.trace["peak_bytes"]),
     }
 

@@ -67,7 +67,7 @@ class Workloads:
 
     def case(self, name: str) -> Callable[[Tensor], Tensor]:
         if name == "plain":
-            return Source(self.base.model)
+            return Source.bare(self.base.model)
         if name == "tent":
             return Tent(copy.deepcopy(self.base.model), 1e-6, adam=self.base.task != CLASSIFICATION)
         kind, count = name.partition("-")[0], _experts_of(name)
