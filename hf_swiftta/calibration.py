@@ -38,7 +38,7 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
     rows: dict[str, list[Tensor]] = defaultdict(list)
     task, generator = engine.task, torch.Generator().manual_seed(0)
     for inputs in (unpadded for batch in batches for unpadded in task.alone(batch)):
-        useful = ~scenes.blank(inputs["pixel_values"])
+        useful = ~scenes.blank(inputs["pixel_values"]).cpu()
         for name, values in _survey(engine, inputs, generator).items():
             rows[name].append((finite(values.cpu()) if values.numel() else values.cpu())[useful])
     images = sum(map(len, rows["descriptor"]))

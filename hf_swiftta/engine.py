@@ -21,38 +21,19 @@ from .experts.head import Offset, Recentring
 from .experts.image_filter import ImageFilter, filtered
 from .experts.learner import Expert, Learner, pupils_of
 from .experts.standing import ANSWER, SCORE, Standing, hearings_of
+from .exposure import Exposure
+from .frames import Frames
 from .hooks import Taps
 from .models.edits import Edit
 from .models.network import Stop
 from .models.targets import Targets
-from .numerics import absurd, finite, full_precision, non_finite_rows
-from .padding import pasted, windows
-from .routing import scenes
+from .numerics import finite, full_precision, non_finite_rows
 from .routing.descriptors import describers
 from .routing.router import ROUTERS, SOURCE, Domains, Router, Routing, Views
 from .source import Calibration
 from .statistics import SourceSpace, track
 from .tallies import Route
 from .tasks.base import Batch, Task, rows_of
-
-
-@dataclass(frozen=True)
-class Frames:
-    """A batch, as the pixel stage leaves it."""
-
-    inputs: Batch
-    outlines: Tensor
-    empty: list[bool]  # blank, pure noise, or of absurd values
-    cut_short: list[bool]
-    lifted: list[bool]  # by the exposure
-
-    @property
-    def pixels(self) -> Tensor:
-        return self.inputs["pixel_values"]
-
-    @property
-    def padded(self) -> bool:
-        return "pixel_mask" in self.inputs
 
 
 @dataclass(frozen=True)
@@ -78,6 +59,7 @@ class Step:
     routes: list[Route]
     bank: Bank
     outlines: Tensor | None = None
+    on_host: Tensor | None = None  # the logits, if they have been fetched
 
 
 #: Called after a pass with its logits and the beliefs about its images. Returns the experts that learnt, by id.
@@ -141,20 +123,10 @@ class Engine:
         return self._learn(plan, frames, passes, finite(logits), logits)
 
     def frames(self, calibration: Calibration, inputs: Batch) -> Frames:
-        pixels, own = inputs["pixel_values"], windows(inputs)
-        exposed, outlines, *flags = zip(*(self._exposed(calibration, pixels[window]) for window in own), strict=True)
-        pixels = pasted(pixels, list(zip(own, exposed, strict=True)))
-        return Frames({**inputs, "pixel_values": pixels}, torch.cat(outlines), *(torch.cat(f).tolist() for f in flags))
+        return Frames.of(inputs, self.exposure(calibration), calibration.pictures)
 
-    def _exposed(self, calibration: Calibration, pixels: Tensor) -> tuple[Tensor, ...]:
-        """The pixels, and what else `Frames` holds of them."""
-        with full_precision(pixels):
-            outlines, structure = scenes.survey(pixels)
-            empty = scenes.blank(pixels) | absurd(pixels) | ((structure < scenes.STATIC) & calibration.pictures)
-            cut_short, strength = scenes.cut_short(pixels), torch.zeros(len(pixels))
-            if self.settings.exposure and calibration.exposure:
-                pixels, strength = calibration.exposure(pixels, empty)
-        return pixels, outlines, empty, cut_short, strength > 0.5
+    def exposure(self, calibration: Calibration) -> Exposure | None:
+        return calibration.exposure if self.settings.exposure else None
 
     # Routing and predicting
 
@@ -237,10 +209,7 @@ class Engine:
         if not (filters := {place: own for place, own in enumerate(wanted) if own}):
             return inputs
         pixels = filtered(inputs, filters)
-        # A CPU's convolutions are quicker so, which pays for the filter. It rounds otherwise, which the base must not.
-        if len(filters) == len(rows) and self.network.findings.any_layout and pixels.is_cpu:
-            pixels = pixels.contiguous(memory_format=torch.channels_last)
-        return {**inputs, "pixel_values": pixels}
+        return {**inputs, "pixel_values": self.network.laid_out(pixels) if len(filters) == len(rows) else pixels}
 
     def filter_of(self, calibration: Calibration, expert: Expert | None) -> ImageFilter | None:
         return None if expert is None or expert.spectrum is None else ImageFilter(expert.spectrum, calibration.exposure)
@@ -252,7 +221,7 @@ class Engine:
         clean = plan.calibration.head
         if clean is None or not self.recentres or not plan.experts.keys() & set(ids):
             return lesson
-        none, biases = Offset(torch.zeros_like(clean)), {i: self._bias(plan.experts.get(i)) for i in set(ids)}
+        none, biases = Offset(torch.zeros_like(clean)), {i: self.bias(plan.experts.get(i)) for i in set(ids)}
         read = self.head.attach(taps, torch.stack([biases[i] for i in ids]).to(self.network.device))
 
         def review(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
@@ -269,7 +238,7 @@ class Engine:
     def recentres(self) -> bool:
         return self.settings.recentre and self.network.head.has_slopes
 
-    def _bias(self, expert: Expert | None) -> Tensor:
+    def bias(self, expert: Expert | None) -> Tensor:
         """What is taken from the head's input."""
         if expert is None or expert.offset is None or (expert.shallow and self.many_classes):
             return torch.zeros(self.head.shape[1])
@@ -278,7 +247,7 @@ class Engine:
 
     def fold(self, calibration: Calibration, expert: Expert) -> list[Edit]:
         """What an expert changes in the base model."""
-        centred = self.head.fold(self._bias(expert)) if expert.offset and self.recentres else []
+        centred = self.head.fold(self.bias(expert)) if expert.offset and self.recentres else []
         return self.learner.fold(calibration.source, expert) + centred
 
     # Learning

@@ -5,16 +5,16 @@ It is decided for each frame alone, and has nothing to learn.
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from .denoiser import denoise
+from .devices import constant, traced
 from .numerics import full_precision
+from .padding import pasted
 from .routing.scenes import blank
-from .spectrum import dct_matrix
 
 CUTOFF = 0.005  # of a frame's pixels, at either end, lie outside its range
 SAMPLED_SIDE = 64  # a range is read from about this many pixels each way
@@ -23,8 +23,6 @@ FAINTEST_FOG = 0.35  # that share, for a model that does better on fog as it is 
 BEGINS, COMPLETE = 0.9, 0.7  # the correction fades in between these shares of that range
 WIDEST, MOST_GAIN, LEAST_GAMMA = 0.92, 64, 0.4
 WHITE_BALANCE = 0.3  # of the way to the clean frames' mean colour. The rest of a cast is likelier to be content
-BLOCK = 8  # of the denoiser. Four grids of such blocks overlap
-THRESHOLD = 2.25  # of the denoiser, in deviations of the noise
 
 
 @dataclass(frozen=True)
@@ -54,86 +52,78 @@ class Exposure:
         peak = torch.minimum(high.quantile(RAREST), torch.maximum(values.mean(), FAINTEST * usual))
         return cls(black.contiguous(), white, values.mean((0, 2)), usual, least, peak if bears_fog else None)
 
-    def __call__(self, pixels: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
-        """The frames, (images, C, H, W), and how fully each was corrected, from 0 to 1. At 0, no bit changes.
+    def to(self, device: torch.device) -> Exposure:
+        return Exposure(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
 
-        `empty`, (images,), marks those that hold nothing to bring out.
-        """
-        black, span = self.black[:, None], (self.white - self.black)[:, None]
-        low, high = _ends((sample(pixels) - black) / span)
+    def strength(self, pixels: Tensor) -> Tensor:
+        """How fully each of some frames, (images, C, H, W), is to be corrected, from 0 to 1."""
+        low, high = _ends((sample(pixels) - self.black[:, None]) / (self.white - self.black)[:, None])
         reached = (high - low) / self.least
-        reached = reached if self.peak is None or self.peak <= 0 else torch.minimum(reached, high / self.peak)
-        strength = ((BEGINS - reached) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0, 1)
-        strength = strength * ~empty
-        rows = strength.nonzero().flatten().tolist()
-        black, span = (term[..., None].to(pixels.device) for term in (black, span)) if rows else (black, span)
-        pixels = pixels.clone() if rows else pixels
-        for row in rows:
-            frame = (pixels[row].float() - black) / span
-            pixels[row] = black + span * frame.lerp(self._lift(denoise(frame)), float(strength[row]))
-        return pixels, strength
+        if self.peak is not None:
+            reached = torch.where(self.peak > 0, torch.minimum(reached, high / self.peak), reached)
+        return ((BEGINS - reached) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0, 1)
+
+    def __call__(self, pixels: Tensor, strength: Tensor, on_host: Tensor | None = None) -> Tensor:
+        """The frames, corrected so fully. At 0, no bit changes. `on_host` is `strength`, if it has been fetched."""
+        if torch.jit.is_tracing():  # which knows no branches
+            return self._corrected(pixels, strength)
+        if traced(pixels):
+            return torch.cond((strength > 0).any(), self._corrected, _unchanged, (pixels, strength))
+        rows = (strength.cpu() if on_host is None else on_host).nonzero().flatten().tolist()
+        windows = (slice(row, row + 1) for row in rows)
+        return pasted(pixels, [(own, self._corrected(pixels[own], strength[own])) for own in windows])
 
     def correct(self, pixels: Tensor) -> Tensor:
-        """The frames alone, for an exported expert."""
+        """Both steps, for an exported expert."""
+        own = self.to(pixels.device)
         with full_precision(pixels):
-            return self(pixels, blank(pixels))[0]
+            return own(pixels, own.strength(pixels) * ~blank(pixels))
 
-    def _lift(self, frame: Tensor) -> Tensor:
+    def _corrected(self, pixels: Tensor, strength: Tensor) -> Tensor:
+        black, span = self.black[:, None, None], (self.white - self.black)[:, None, None]
+        frames, strength = (pixels.float() - black) / span, strength[:, None, None, None]
+        corrected = black + span * frames.lerp(self._lift(denoise(frames)), strength)
+        return torch.where(strength > 0, corrected.to(pixels.dtype), pixels).contiguous()
+
+    def _lift(self, frames: Tensor) -> Tensor:
         """The gain that restores the range or the brightness, whichever is more; then a gamma for what is missing."""
-        colour, own = self.colour.clamp_min(0.01), sample(frame[None])
-        cast = (colour / colour.mean()) / _shares(own.mean(2)[0].clamp_min(0) + 0.005)
+        colour, own = self.colour.clamp_min(0.01)[None, :, None], sample(frames)
+        cast = _shares(colour) / _shares(own.mean(2, keepdim=True).clamp_min(0) + 0.005)
         balance, level = cast**WHITE_BALANCE, colour.mean().clamp(max=0.99)
-        own = own * balance[:, None]
-        (low,), (high,) = _ends(own)
-        mean, extent = own.mean(), (high - low).clamp_min(1e-6)
+        own = own * balance
+        low, high = _ends(own)[..., None, None]
+        mean, extent = own.mean((1, 2), keepdim=True), (high - low).clamp_min(1e-6)
         gain = torch.maximum(self.usual / extent, level / mean.clamp_min(1e-6))
         gain = torch.minimum(gain, WIDEST / extent).clamp(max=MOST_GAIN)
         margin = (1 - WIDEST) / 2
-        shift = (level - gain * mean).clamp(margin - gain * low, 1 - margin - gain * high)
-        gamma = (level.log() / (gain * own + shift).clamp(0.001, 0.999).mean().log()).clamp(LEAST_GAMMA, 1)
+        shift = (level - gain * mean).maximum(margin - gain * low).minimum(1 - margin - gain * high)
+        reached = (gain * own + shift).clamp(0.001, 0.999).mean((1, 2), keepdim=True)
+        gamma = (level.log() / reached.log()).clamp(LEAST_GAMMA, 1)
         # The veil that is taken away has the frame's own colour. A grey one would leave that to be amplified.
-        shifts = shift + gain * low * (1 - _shares(own.mean(2)[0].clamp_min(1e-6)))
-        gains, shifts = (term[:, None, None].to(frame.device) for term in (gain * balance, shifts))
-        return (gains * frame + shifts).clamp(0, 1) ** float(gamma)
+        shifts = shift + gain * low * (1 - _shares(own.mean(2, keepdim=True).clamp_min(1e-6)))
+        return (((gain * balance)[..., None] * frames + shifts[..., None]).clamp(0, 1).log() * gamma[..., None]).exp()
+
+
+def _unchanged(pixels: Tensor, strength: Tensor) -> Tensor:
+    return pixels.clone(memory_format=torch.contiguous_format)
 
 
 def sample(pixels: Tensor) -> Tensor:
-    """Evenly spaced pixels, on the host: (images, C, H, W) to (images, C, SAMPLED_SIDE ** 2)."""
-    return torch.nn.functional.interpolate(pixels, SAMPLED_SIDE, mode="nearest-exact").flatten(2).float().cpu()
+    """Evenly spaced pixels: (images, C, H, W) to (images, C, SAMPLED_SIDE ** 2)."""
+    down, across = _spaced(pixels, pixels.shape[2]), _spaced(pixels, pixels.shape[3])
+    return pixels.index_select(2, down).index_select(3, across).flatten(2).float()
+
+
+@constant
+def _spaced(device: torch.device, length: int) -> Tensor:
+    return (2 * torch.arange(SAMPLED_SIDE, device=device) + 1) * length // (2 * SAMPLED_SIDE)
 
 
 def _ends(samples: Tensor) -> Tensor:
     """Each frame's darkest and brightest, bar the cut-off: (images, C, pixels) to (2, images)."""
-    brightness, outside = samples.mean(1), 1 + int(CUTOFF * samples.shape[2])
+    brightness, outside = samples.mean(1), 1 + int(CUTOFF * SAMPLED_SIDE**2)
     return torch.stack([brightness.topk(outside, largest=largest).values[:, -1] for largest in (False, True)])
 
 
-def _shares(colour: Tensor) -> Tensor:
-    return colour / colour.mean()
-
-
-def denoise(frame: Tensor) -> Tensor:
-    """Shrink the small DCT coefficients of overlapping blocks: (C, H, W) to the same.
-
-    Gain amplifies a sensor's noise with the picture. Its level is read from the middle frequencies of the
-    flattest quarter of the blocks, since resizing and compression have taken some of the highest away.
-    """
-    channels, height, width = frame.shape
-    colours, waves = dct_matrix(channels).to(frame.device), dct_matrix(BLOCK).to(frame.device)
-    waves, order = torch.kron(waves, waves), (torch.arange(BLOCK)[:, None] + torch.arange(BLOCK)).flatten()
-    half, middle = BLOCK // 2, (order >= 5) & (order <= 8)
-    padded = pad(frame, (half, half + -width % BLOCK, half, half + -height % BLOCK), mode="replicate")
-    planes = torch.einsum("dc,chw->dhw", colours, padded)
-
-    def blocks(of: Tensor, top: int, left: int) -> Tensor:
-        return of[:, top:, left:].unfold(1, BLOCK, BLOCK).unfold(2, BLOCK, BLOCK)
-
-    noise = (blocks(planes, half, half).flatten(3) @ waves[middle].T).square().mean(3).flatten(1).quantile(0.25, dim=1)
-    limit, summed = (THRESHOLD**2 * noise[:, None, None, None]).square() + 1e-30, torch.zeros_like(planes)
-    for top, left in itertools.product((0, half), repeat=2):
-        coefficients = blocks(planes, top, left).flatten(3) @ waves.T
-        power = coefficients.square().square_()
-        kept = power.div_(power + limit)
-        kept[..., 0] = 1
-        blocks(summed, top, left).add_((kept.mul_(coefficients) @ waves).unflatten(3, (BLOCK, BLOCK)))
-    return torch.einsum("dc,dhw->chw", colours, summed[:, half : half + height, half : half + width] / 4)
+def _shares(colours: Tensor) -> Tensor:
+    return colours / colours.mean(1, keepdim=True)

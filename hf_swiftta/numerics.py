@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,30 +12,35 @@ from torch import Tensor
 ABSURD = 1e8
 
 
-@contextmanager
-def full_precision(on: Tensor) -> Iterator[None]:
+def full_precision(on: Tensor) -> AbstractContextManager[None]:
     """Suspend the caller's autocast: statistics and distances do not survive half precision."""
-    with torch.autocast("cpu", enabled=False), torch.autocast(on.device.type, enabled=False):
+    kinds = [kind for kind in ("cpu", on.device.type) if kind != "meta" and torch.is_autocast_enabled(kind)]
+    return _suspended(kinds[0], kinds[-1]) if kinds else nullcontext()
+
+
+@contextmanager
+def _suspended(host: str, device: str) -> Iterator[None]:
+    with torch.autocast(host, enabled=False), torch.autocast(device, enabled=False):
         yield
 
 
-def _peaks(batch: Tensor) -> Tensor:
+def peaks(batch: Tensor) -> Tensor:
     """Each row's largest magnitude, or NaN if it holds one."""
-    rows = batch.flatten(1)
+    rows = batch.detach().flatten(1)
     return torch.maximum(-rows.amin(1), rows.amax(1))
 
 
 def non_finite_rows(batch: Tensor) -> list[int]:
-    return (~_peaks(batch).isfinite()).nonzero().flatten().tolist()
+    return (~peaks(batch).isfinite()).nonzero().flatten().tolist()
 
 
 def absurd(pixels: Tensor) -> Tensor:
     """Which images are so large in value that statistics of them would overflow, now or in a later step."""
-    return _peaks(pixels).float() > ABSURD
+    return peaks(pixels).float() > ABSURD
 
 
 def finite(batch: Tensor) -> Tensor:
-    if bad := non_finite_rows(batch.detach()):
+    if bad := non_finite_rows(batch):
         raise ValueError(
             f"The model's features are NaN or infinite for images {bad}. "
             "Check that the pixels are normalised, or use a wider dtype."

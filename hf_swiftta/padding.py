@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ def _span(seen: list[bool]) -> slice:
     return slice(start := seen.index(True), start + sum(seen))
 
 
-def pasted(pixels: Tensor, parts: list[tuple[Window, Tensor]]) -> Tensor:
+def pasted(pixels: Tensor, parts: Sequence[tuple[Window | slice, Tensor]]) -> Tensor:
     """The batch with other contents in some windows."""
     if len(parts) == 1 and parts[0][1].shape == pixels.shape:
         return parts[0][1]

@@ -8,35 +8,53 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from . import cfa
 from .calibration import calibrate
-from .engine import Engine, Frames, Plan, Step
+from .engine import Engine, Step
 from .experts.bank import Bank, ExpertSummary, checked_name
 from .experts.learner import Expert
-from .hooks import Taps
+from .frames import Look
+from .frozen import FrozenModel, Routed
 from .media import processors
 from .media.clean import calibration_pixels
 from .media.footage import read_frames
 from .media.images import batched_inputs
 from .media.picture import Needs, Picture
+from .media.scale import Screen
 from .models.calling import unwrapped
 from .models.edits import Shift, change_pixels, edited_copy
-from .numerics import finite
+from .numerics import full_precision
 from .outputs import SwiTTAOutput
+from .replica import Replica
 from .routing.router import SOURCE
-from .state import Keeper, Mode, State
+from .state import Keeper, State
 from .tallies import Route
 from .tasks.base import Batch, Cut, rows_of
 
 _LOG = logging.getLogger("hf_swiftta")
 DEFAULT_STREAM = "default"
 UNADAPTED = Route(SOURCE, False, SOURCE)
+NO_GRAPH = (
+    "A SwiTTAWrapper keeps state and decides in Python, so a trace of it would hold one route for all images. "
+    "Trace model.export_frozen() instead, or write an ONNX file with `swiftta export`."
+)
 Streams = str | Sequence[str] | None
+
+
+class Prepared(NamedTuple):
+    """A batch of the right form, whose values have yet to be judged."""
+
+    inputs: Batch
+    screen: Screen
+
+    def checked(self) -> Batch:
+        self.screen.check(self.screen.readings.cpu())
+        return self.inputs
 
 
 def server_of(wrapper: Any) -> Server:
@@ -47,6 +65,10 @@ def server_of(wrapper: Any) -> Server:
 class Server:
     def __init__(self, engine: Engine, keeper: Keeper, processor: Any) -> None:
         self.engine, self.keeper, self.processor = engine, keeper, processor
+        self._replica: Replica | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_replica": None}
 
     def fork(self) -> Server:
         """One that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
@@ -70,20 +92,21 @@ class Server:
             )
         return processors.inputs_of(self.processor, image, self.engine.network.channels)
 
-    def _batches(self, images: Iterable[Batch], size: int) -> Iterator[Batch]:
+    def _batches(self, images: Iterable[Batch], size: int) -> Iterator[Prepared]:
         """Some processors give a mask that their models have no use for."""
         names = ("pixel_values", "pixel_mask") if self.engine.task.pads else ("pixel_values",)
         wanted = ({name: image[name] for name in names if name in image} for image in images)
         return map(self.prepare, batched_inputs(wanted, size))
 
-    def prepare(self, given: Batch) -> Batch:
+    def prepare(self, given: Batch) -> Prepared:
         network, calibration = self.engine.network, self.keeper.state.calibration
         if network.model.training:
             network.model.eval()
         ends = processors.ends_of(self.processor, network.channels)
         if ends is None and calibration and calibration.exposure:
             ends = torch.stack([calibration.exposure.black, calibration.exposure.white])
-        return self.engine.task.inputs(given, self.processor, ends)
+        inputs = self.engine.task.inputs(given, self.processor)
+        return Prepared(inputs, Screen(given["pixel_values"], inputs["pixel_values"], ends))
 
     def calibrate(self, clean: Any, reset: bool, max_images: int, credit: str | None) -> None:
         with self.keeper.writing:
@@ -93,51 +116,49 @@ class Server:
                     "Pass reset=True to calibrate anew and lose them."
                 )
             images = calibration_pixels(clean, self.preprocess, self.needs, max_images)
-            batches = self._batches(images, self.engine.task.batch_size)
+            batches = map(Prepared.checked, self._batches(images, self.engine.task.batch_size))
             ends = processors.black_and_white(self.processor, self.engine.network.channels)
             calibration = replace(calibrate(self.engine, batches, ends), credit=credit)
             self.keeper.commit(lambda state: State(calibration, state.bank.emptied(), {}))
 
     # Calls
 
-    @torch.compiler.disable
+    @torch.compiler.disable(reason=NO_GRAPH)
     @torch.inference_mode(False)
     def call(self, given: Batch, stream: Streams) -> SwiTTAOutput:
-        inputs = self.prepare(given)
-        return self._output(*self._serve([inputs], _streams(stream, len(inputs["pixel_values"])), lambda _, row: row))
+        batch = self.prepare(given)
+        streams = _streams(stream, len(batch.inputs["pixel_values"]))
+        return self._output(*self._serve([batch], streams, lambda _, row: row))
 
     def call_compiled(self, given: Batch, stream: Streams) -> SwiTTAOutput:
-        """The same under `torch.compile`, which can hold a frozen network: in two graphs, either side of the router."""
-        frames = self._frames_if_frozen(given)
-        if frames is None:
+        """The same under `torch.compile`, which makes one graph of a frozen router and network."""
+        begun = self._begin_if_frozen(given)
+        if begun is None:
             return self.call(given, stream)
+        replica, pixels, look = begun
         with torch.no_grad():
-            plan, taps, inputs = self._attached(frames, self.engine.describer.look(frames.inputs))
-            with taps:
-                outputs = self.engine.task.run(inputs)
-        return self._finished(frames, plan, outputs, stream)
+            outputs, routed = replica.frozen.serve(pixels, look)
+        return self._finished(replica, look, outputs, routed, stream)
 
-    @torch.compiler.disable
-    def _frames_if_frozen(self, given: Batch) -> Frames | None:
-        if self.keeper.mode != "frozen":
+    @torch.compiler.disable(reason=NO_GRAPH)
+    @torch.inference_mode(False)
+    def _begin_if_frozen(self, given: Batch) -> tuple[Replica, Tensor, Look] | None:
+        if self.keeper.mode != "frozen" or "pixel_mask" in (batch := self.prepare(given)).inputs:
             return None
-        calibration, inputs = self.keeper.state.calibrated(), self.prepare(given)
-        return None if "pixel_mask" in inputs else self.engine.frames(calibration, inputs)
-
-    @torch.compiler.disable
-    def _attached(self, frames: Frames, hidden: Tensor) -> tuple[Plan, Taps, Batch]:
-        state, taps = self.keeper.state, Taps()
-        descriptors = self.engine.describer.describe(frames.pixels, hidden)
-        plan = self.engine.plan(state.calibrated(), state.bank, frames, descriptors, learn=False)
-        self.engine.attach(taps, plan, plan.groups[0])
-        return plan, taps, self.engine.shown(plan, frames, plan.groups[0])
+        replica = self._replica_of(*self.snapshot())
+        return replica, *replica.begin(batch.inputs["pixel_values"], batch.screen)
 
     @torch.compiler.disable
     @torch.inference_mode(False)
-    def _finished(self, frames: Frames, plan: Plan, outputs: Batch, stream: Streams) -> SwiTTAOutput:
-        alone = [rows_of(outputs, row) for row in range(len(finite(outputs["logits"])))]
-        results = self._commit(alone, plan.routes, [frames.outlines], _streams(stream, len(alone)), "frozen", None)
-        return self._output(results, alone, plan.routes)
+    def _finished(self, replica: Replica, look: Look, outputs: Batch, routed: Routed, stream: Streams) -> SwiTTAOutput:
+        step = replica.end(look, outputs, routed)
+        alone = [rows_of(outputs, row) for row in range(len(step.routes))]
+        results = self._commit(alone, step.routes, self._for_cfa(step), _streams(stream, len(alone)), None)
+        return self._output(results, alone, step.routes)
+
+    def _replica_of(self, engine: Engine, state: State) -> Replica:
+        self._replica = replica = Replica.of(engine, state.calibrated(), state.bank, self._replica)
+        return replica
 
     def _output(self, results: list[Batch], alone: list[Batch], routes: list[Route]) -> SwiTTAOutput:
         outputs = {name: torch.stack([row[name] for row in alone]) for name in alone[0]}
@@ -170,44 +191,53 @@ class Server:
         ]
 
     def _serve(
-        self, batches: Iterable[Batch], streams: list[str], keep: Callable[[int, Batch], Batch]
+        self, batches: Iterable[Prepared], streams: list[str], keep: Callable[[int, Batch], Batch]
     ) -> tuple[list[Batch], list[Batch], list[Route]]:
         """Run batches and commit once. Returns what `keep` made of each image, after and before CFA, and the routes."""
         keeper, mode = self.keeper, self.keeper.mode
         alone: list[Batch] = []
         routes: list[Route] = []
-        outlines: list[Tensor] = []
+        seen: list[tuple[Tensor, Tensor]] = []
         with keeper.writing if mode == "adapt" else nullcontext():
             engine, start = self.snapshot()
             bank, settings = start.bank, engine.settings
             aggregate = cfa.aggregator(settings) if mode == "adapt" and settings.cfa_feedback else None
             in_context = aggregate.preview(start.contexts, streams) if aggregate else None
-            for inputs in batches:
+            for batch in batches:
+                pixels = batch.inputs["pixel_values"]
                 if mode == "disabled":
                     with torch.no_grad():
-                        step = Step(engine.task.run(inputs), [UNADAPTED] * len(inputs["pixel_values"]), bank)
+                        step = Step(engine.task.run(batch.checked()), [UNADAPTED] * len(pixels), bank)
+                elif mode == "frozen" and "pixel_mask" not in batch.inputs:
+                    step = self._replica_of(engine, start).step(pixels, batch.screen)
                 else:
-                    step = engine.step(start.calibrated(), bank, inputs, mode == "adapt", in_context)
+                    step = engine.step(start.calibrated(), bank, batch.checked(), mode == "adapt", in_context)
                 alone += [keep(len(routes) + row, rows_of(step.outputs, row)) for row in range(len(step.routes))]
                 routes += step.routes
-                outlines += [step.outlines] if step.outlines is not None else []
+                seen += self._for_cfa(step)
                 bank = step.bank
-            results = self._commit(alone, routes, outlines, streams, mode, bank if mode == "adapt" else None)
+            results = self._commit(alone, routes, seen, streams, bank if mode == "adapt" else None)
         self._report(start.bank, bank)
         return results, alone, routes
+
+    def _for_cfa(self, step: Step) -> list[tuple[Tensor, Tensor]]:
+        """Each frame's logits and outline on the host, if CFA is to see them."""
+        if step.outlines is None or self.engine.settings.cfa == "off":
+            return []
+        return list(
+            zip(step.outputs["logits"].cpu() if step.on_host is None else step.on_host, step.outlines, strict=True)
+        )
 
     def _commit(
         self,
         alone: list[Batch],
         routes: list[Route],
-        outlines: list[Tensor],
+        seen: list[tuple[Tensor, Tensor]],
         streams: list[str],
-        mode: Mode,
         bank: Bank | None,
     ) -> list[Batch]:
         """Apply CFA, and keep its contexts and the new bank. Returns the frames in context."""
-        aggregate = None if mode == "disabled" else cfa.aggregator(self.engine.settings)
-        on_host = torch.stack([row["logits"] for row in alone]).cpu().unbind() if aggregate else ()
+        aggregate = cfa.aggregator(self.engine.settings) if seen else None
         results = alone
 
         def advance(state: State) -> State:
@@ -217,8 +247,9 @@ class Server:
                 # A fixed camera's frames agree about their background, and what differs is the news. While it looks as
                 # it did at calibration there is no shift to mend, so the model's own answers stand.
                 at_home = [state.calibrated().few_scenes and route == UNADAPTED for route in routes]
+                logits, outlines = zip(*seen, strict=True)
                 with torch.autocast("cpu", enabled=False):
-                    smoothed, contexts = aggregate(contexts, on_host, streams, torch.cat(outlines), at_home)
+                    smoothed, contexts = aggregate(contexts, logits, streams, torch.stack(outlines), at_home)
                 results = [{"logits": logits} for logits in smoothed]
             return State(state.calibration, bank or state.bank, contexts)
 
@@ -259,6 +290,13 @@ class Server:
 
     def change_bank(self, change: Callable[[Bank], Bank]) -> None:
         self.change(lambda state: replace(state, bank=change(state.bank)))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def export_frozen(self) -> FrozenModel:
+        engine, state = self.snapshot()
+        with full_precision(state.bank.domains.centroids):
+            return FrozenModel(engine, state.calibrated(), state.bank)
 
     @torch.inference_mode(False)
     @torch.no_grad()

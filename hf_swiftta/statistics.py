@@ -27,8 +27,8 @@ def describe(tokens: Tensor) -> Tensor:
 def raw_moments(hidden: Tensor, images: int) -> Tensor:
     """Each channel's mean and mean square over an image: (images x entries, C, ...) to (images, 2, C)."""
     hidden = hidden.detach()
-    if hidden.ndim != 4 or len(hidden) != images:
-        hidden = hidden.reshape(images, len(hidden) // images, hidden.shape[1], -1).transpose(1, 2)
+    if hidden.ndim != 4 or hidden.shape[0] != images:
+        hidden = hidden.reshape(images, hidden.shape[0] // images, hidden.shape[1], -1).transpose(1, 2)
     if hidden.is_contiguous():  # then this spares a copy; for channels-last it is five times slower on a CPU
         wide = torch.promote_types(hidden.dtype, torch.float32)
         square = torch.linalg.vector_norm(hidden, dim=(2, 3), dtype=wide).square() / hidden[0, 0].numel()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from . import summary
 from .assembly import engine_for, task_of
 from .config import SwiTTAConfig, changed
+from .devices import traced
 from .evaluation.run import evaluate
 from .experts.bank import ExpertSummary, checked_name
 from .experts.standing import Standing
@@ -26,7 +27,7 @@ from .media import processors
 from .media.batches import frame_batches
 from .media.footage import ImageLike
 from .outputs import Classification, Detection, Segmentation, SwiTTAOutput
-from .serving import DEFAULT_STREAM, Server, Streams
+from .serving import DEFAULT_STREAM, NO_GRAPH, Server, Streams
 from .state import Keeper, Mode, State, checked_mode
 from .tasks.base import Cut
 from .tasks.detection import THRESHOLD
@@ -171,8 +172,10 @@ class SwiTTAWrapper(nn.Module):
             stream: A name, or one an image. Each name has its own CFA context; all share the bank.
         """
         given = {"pixel_values": pixel_values, **({} if pixel_mask is None else {"pixel_mask": pixel_mask})}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return self._server.call_compiled(given, stream)
+        if isinstance(pixel_values, torch.fx.Proxy) or (isinstance(pixel_values, Tensor) and traced(pixel_values)):
+            raise TypeError(NO_GRAPH)
         return self._server.call(given, stream)
 
     @torch.compiler.disable
@@ -333,6 +336,14 @@ class SwiTTAWrapper(nn.Module):
         What acts on pixels, the exposure of dark frames and a detector's equaliser, is a hook, which is not saved.
         """
         return self._server.export(self.model, expert_id)
+
+    def export_frozen(self) -> nn.Module:
+        """A copy of the model with the router and every expert inside, made of tensor operations alone.
+
+        It takes `pixel_values`, and returns `(logits, expert_ids, novel)` as a frozen call does before CFA. A
+        detector's boxes follow those. It passes `torch.export` and `torch.compile(fullgraph=True)`.
+        """
+        return self._server.export_frozen()
 
     # Other banks
 

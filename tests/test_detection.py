@@ -238,10 +238,12 @@ def test_the_filter_is_a_convolution_with_the_stated_gains(seed):
     kernel = np.fft.ifft2(even).real[:, around][:, :, around]
     kernel[:, [0, -1]] /= 2
     kernel[:, :, [0, -1]] /= 2
-    planes = torch.einsum("dc,nchw->ndhw", dct_matrix(3), pixels)
+    planes = torch.einsum("dc,nchw->ndhw", dct_matrix(pixels, 3), pixels)
     wide = nn.functional.pad(planes, [SIDE] * 4, "replicate")
     expected = torch.einsum(
-        "dc,ndhw->nchw", dct_matrix(3), nn.functional.conv2d(wide, torch.tensor(kernel).float()[:, None], groups=3)
+        "dc,ndhw->nchw",
+        dct_matrix(pixels, 3),
+        nn.functional.conv2d(wide, torch.tensor(kernel).float()[:, None], groups=3),
     )
     expected += (pixels - expected).mean((2, 3), keepdim=True)
     torch.testing.assert_close(ImageFilter(offset, None)(pixels), expected, atol=1e-4, rtol=0)

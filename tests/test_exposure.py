@@ -7,7 +7,8 @@ import torch
 from tiny import base, calibrated, clean, logits_of, mixed
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.exposure import THRESHOLD, Exposure, denoise, sample
+from hf_swiftta.denoiser import THRESHOLD, denoise
+from hf_swiftta.exposure import Exposure, sample
 
 ENDS = torch.tensor([[-2.1, -2.0, -1.8], [2.2, 2.4, 2.6]])
 
@@ -45,14 +46,14 @@ def test_the_denoiser_shrinks_each_blocks_dct_and_averages_the_overlaps(shape):
         kept = block**4 / (block**4 + limit**2)
         kept[:, 0, 0] = 1
         summed[:, y : y + 8, x : x + 8] += scipy.fft.idctn(kept * block, norm="ortho") / 4
-    np.testing.assert_allclose(denoise(frame), summed[:, 4 : 4 + shape[1], 4 : 4 + shape[2]], atol=1e-4)
+    np.testing.assert_allclose(denoise(frame[None])[0], summed[:, 4 : 4 + shape[1], 4 : 4 + shape[2]], atol=1e-4)
 
 
 def test_the_denoiser_takes_noise_and_leaves_a_picture():
     picture = photos(1, size=(128, 128))[0]
     noise = 0.05 * torch.randn_like(picture)
-    assert (denoise(picture + noise) - picture).std() < 0.5 * noise.std()
-    assert (denoise(picture) - picture).abs().max() < 0.01
+    assert (denoise((picture + noise)[None]) - picture).std() < 0.5 * noise.std()
+    assert (denoise(picture[None]) - picture).abs().max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,18 @@ LAYERS = (
     "wrapper",
     "evaluation hub summary",
     "serving",
-    "state calibration assembly",
+    "state calibration assembly replica",
+    "frozen",
     "engine presets",
+    "frames",
     "tasks",
     "source tallies",
     "experts exposure cfa",
     "routing",
     "models",
     "media",
-    "_version arguments config hooks numerics objective outputs padding palette spectrum statistics",
+    "denoiser",
+    "_version arguments config devices hooks numerics objective outputs padding palette spectrum statistics",
 )
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 PATHS = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "hf_swiftta").rglob("*.py")}

@@ -60,6 +60,7 @@ class BatchNormLearner(Learner):
         self.features = 2 * sum(self.widths)
         early = sorted(norms, key=lambda key: norms[key].depth or math.inf)[: math.ceil(SHALLOW * len(norms))]
         self.deep = torch.tensor([key not in early for key in norms]).repeat_interleave(torch.tensor(self.widths))
+        self.bare = torch.tensor([norm.bare for norm in norms.values()]).repeat_interleave(torch.tensor(self.widths))
         room = (MOST_BYTES - 4 * (self.classes + self.features)) // (4 * self.features + 16)
         self.slots = max(1, min(self.classes, room))
 
@@ -137,27 +138,37 @@ class BatchNormLearner(Learner):
 
     # The pass
 
+    def terms(self, source: Tensors, experts: Sequence[Expert | None]) -> Tensors:
+        return self._terms(source, experts, _Source(self.norms.values()))
+
+    def _terms(self, source: Tensors, experts: Sequence[Expert | None], own: _Source) -> Tensors:
+        identity = torch.tensor([[0.0], [1.0]]).expand(2, self.features // 2)
+        maps = [identity if expert is None else self._map(source, expert) for expert in experts]
+        centre, spread = torch.stack(maps).to(own.mean.device).unbind(1)
+        scale = spread.rsqrt()
+        on_output = own.bias * (1 - scale) - own.weight * centre * scale
+        on_input = own.mean * (1 - scale) - own.variance.sqrt() * centre * scale
+        return {"scale": scale, "shift": torch.where(self.bare.to(scale.device), on_output, on_input)}
+
+    def apply(self, taps: Taps, terms: Tensors) -> None:
+        scales, shifts = terms["scale"].split(self.widths, 1), terms["shift"].split(self.widths, 1)
+        for norm, scale, shift in zip(self.norms.values(), scales, shifts, strict=True):
+            if norm.bare:
+                norm.outlet.tap(taps, partial(_move_output, norm.outlet, scale, shift))
+            else:  # such as timm's, whose output has been through an activation
+                norm.inlet.tap(taps, partial(_move_input, norm.inlet, scale, shift))
+
     def attach(
         self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], teaches: Sequence[bool]
     ) -> Lesson:
         if not any(expert_id in experts for expert_id in ids):
             return lambda *_: {}
         own, pupils, seen = _Source(self.norms.values()), pupils_of(ids, teaches), dict[nn.Module, Tensor]()
+        for norm in self.norms.values() if pupils else ():
+            norm.inlet.tap(taps, partial(_keep, seen, norm.module, len(ids)))
         present = list(dict.fromkeys(ids))
-        identity = torch.tensor([[0.0], [1.0]]).expand(2, self.features // 2)
-        maps = [self._map(source, experts[i]) if i in experts else identity for i in present]
-        centre, spread = torch.stack(maps).to(own.mean.device).unbind(1)
-        scale, rows = spread.rsqrt(), [present.index(expert_id) for expert_id in ids]
-        on_output = own.bias * (1 - scale) - own.weight * centre * scale
-        on_input = own.mean * (1 - scale) - own.variance.sqrt() * centre * scale
-        parts = (terms[rows].split(self.widths, 1) for terms in (scale, on_output, on_input))
-        for norm, factor, after, before in zip(self.norms.values(), *parts, strict=True):
-            if pupils:
-                norm.inlet.tap(taps, partial(_keep, seen, norm.module, len(ids)))
-            if norm.bare:
-                norm.outlet.tap(taps, partial(_move_output, norm.outlet, factor, after))
-            else:  # such as timm's, whose output has been through an activation
-                norm.inlet.tap(taps, partial(_move_input, norm.inlet, factor, before))
+        terms, rows = self._terms(source, [experts.get(i) for i in present], own), [present.index(i) for i in ids]
+        self.apply(taps, {name: term[rows] for name, term in terms.items()})
         if not pupils:
             return lambda *_: {}
         return lambda _, beliefs: self._learn(source, experts, pupils, self._moments(own, seen, len(ids)), beliefs)

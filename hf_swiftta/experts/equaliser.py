@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..hooks import Arguments, Taps
 from ..models.edits import Edit, Shift, Value
 from ..models.points import Point
+from ..numerics import full_precision
 from ..spectrum import FLOOR, PatchDCT, spectrum
 
 STRENGTH = 0.5  # of the way to the source's spectrum. All the way would turn a blur's lost detail into noise
@@ -37,18 +38,21 @@ class Equaliser:
         taps.before[self.projection].append(lambda arguments: seen.append(arguments[0]))
         return lambda: _profiles(self.dct(seen[0]))
 
-    def attach(self, taps: Taps, source: Tensor, offsets: Tensor) -> Callable[[], Tensor]:
-        """Filter each image by its row of `offsets`. After the pass, the result gives the images' own offsets."""
-        source, seen = source.to(offsets.device), list[Tensor]()
-        gain, shift = self._filter(source, offsets)
+    def terms(self, source: Tensor, offsets: Tensor) -> dict[str, Tensor]:
+        gain, shift = self._filter(source.to(offsets.device), offsets)
+        return {"boost": gain - 1, "tone": shift}
 
-        def apply(arguments: Arguments) -> Arguments:
-            with torch.autocast(gain.device.type, enabled=False):
+    def apply(self, taps: Taps, terms: Mapping[str, Tensor]) -> Callable[[], Tensor]:
+        """Filter each image by its row of terms. After the pass, the result gives the images' own profiles."""
+        seen: list[Tensor] = []
+
+        def filtered(arguments: Arguments) -> Arguments:
+            with full_precision(arguments[0]):
                 seen.append(self.dct(arguments[0]))
-                return (self.dct.add(arguments[0], torch.addcmul(shift, seen[-1], gain - 1)),)
+                return (self.dct.add(arguments[0], seen[-1] * terms["boost"] + terms["tone"]),)
 
-        taps.before[self.projection].append(apply)
-        return lambda: (_profiles(seen[0]) - source).cpu()
+        taps.before[self.projection].append(filtered)
+        return lambda: _profiles(seen[0])
 
     def drawn(self, source: Tensor, offsets: Tensor) -> Tensor:
         """Which images lie on a ground so bright that they are drawings, and no photos seen through a filter."""
@@ -59,7 +63,7 @@ class Equaliser:
         """The filter is symmetric, so to filter the projection's kernels is to filter its input."""
         weight, bias = self.projection.weight, self.projection.bias
         gain, shift = self._filter(source.to(weight.device), offset.to(weight.device)[None])
-        with torch.autocast(gain.device.type, enabled=False):
+        with full_precision(gain):
             kernels = self.dct(weight)
             filtered = self.dct.add(weight, kernels * (gain - 1))
         added, output = (kernels * shift).flatten(1).sum(1), Point(self.projection, True, len(weight), 1)

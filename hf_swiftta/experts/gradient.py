@@ -48,6 +48,8 @@ class GradientLearner(Learner):
             self.parts["prompts"] = Prompts(network.prompted_blocks, settings.prompts, self.token_width)
         # Calibration measures its source whether or not it is on.
         self.equaliser = Equaliser(network.patch_projection) if network.patch_projection else None
+        self.filter = self.equaliser if settings.equaliser else None
+        self.zeros = {name: torch.zeros_like(tensor) for name, tensor in self.new_expert(None).tensors.items()}
 
     # Calibration
 
@@ -128,8 +130,8 @@ class GradientLearner(Learner):
             resume[f"{name}.{self.settings.optimizer}"] = torch.zeros(
                 OPTIMIZERS[self.settings.optimizer][1], *delta.shape
             )
-        if self.equaliser and self.settings.equaliser:
-            deltas["equaliser"] = parent.tensors["equaliser"] if parent else self.equaliser.initial()
+        if self.filter:
+            deltas["equaliser"] = parent.tensors["equaliser"] if parent else self.filter.initial()
         return Expert(deltas, resume)
 
     def accepts(self, expert: Expert) -> bool:
@@ -148,11 +150,32 @@ class GradientLearner(Learner):
 
     def fold(self, source: Tensors, expert: Expert) -> list[Edit]:
         edits = [edit for name, part in self.parts.items() for edit in part.fold(source, expert.tensors[name])]
-        if self.equaliser and self.settings.equaliser:
-            edits += self.equaliser.fold(source["profile"], expert.tensors["equaliser"])
+        if self.filter:
+            edits += self.filter.fold(source["profile"], expert.tensors["equaliser"])
         return edits
 
     # The pass
+
+    def terms(self, source: Tensors, experts: Sequence[Expert | None]) -> Tensors:
+        unadapted = torch.tensor([expert is None for expert in experts]).to(self.network.device)
+        return {**self._terms(source, self._stacked(experts)), "unadapted": unadapted}
+
+    def _stacked(self, experts: Sequence[Expert | None]) -> Tensors:
+        """One row an image. So a batch of many domains is one pass, and each image gets its own gradient."""
+        rows = [self.zeros if expert is None else expert.tensors for expert in experts]
+        return {name: torch.stack([row[name] for row in rows]).to(self.network.device) for name in self.zeros}
+
+    def _terms(self, source: Tensors, stacked: Tensors) -> Tensors:
+        terms = {
+            key: term for name, part in self.parts.items() for key, term in part.terms(source, stacked[name]).items()
+        }
+        return terms | (self.filter.terms(source["profile"], stacked["equaliser"]) if self.filter else {})
+
+    def apply(self, taps: Taps, terms: Tensors) -> Callable[[], Tensor] | None:
+        for part in self.parts.values():
+            part.apply(taps, terms)
+        self.network.speed_up(taps)
+        return self.filter.apply(taps, terms) if self.filter else None
 
     def attach(
         self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], teaches: Sequence[bool]
@@ -162,20 +185,10 @@ class GradientLearner(Learner):
             return lambda *_: {}
         pupils = pupils_of(ids, teaches)
         learning = any(self.needs_gradient(experts[expert_id]) for expert_id in pupils)
-
-        # One row an image. So a batch of many domains is one pass, and each image gets its own gradient.
-        def stacked(name: str) -> Tensor:
-            zero = torch.zeros_like(experts[ids[adapted.index(True)]].tensors[name])
-            rows = [experts[expert_id].tensors[name] if expert_id in experts else zero for expert_id in ids]
-            return torch.stack(rows).to(self.network.device)
-
-        deltas = {name: stacked(name).requires_grad_(learning) for name in self.parts}
-        for name, part in self.parts.items():
-            part.attach(taps, source, deltas[name], adapted)
-        measure = None
-        if self.equaliser and self.settings.equaliser:
-            measure = self.equaliser.attach(taps, source["profile"], stacked("equaliser"))
-        self.network.speed_up(taps)
+        stacked = self._stacked([experts.get(expert_id) for expert_id in ids])
+        deltas = {name: stacked[name].requires_grad_(learning) for name in self.parts}
+        masked = {} if all(adapted) else {"unadapted": ~torch.tensor(adapted).to(self.network.device)}
+        profiles = self.apply(taps, {**self._terms(source, stacked), **masked})
         taps.checkpointing = self.settings.checkpointing
 
         every = self.alignment.watch_every
@@ -185,7 +198,7 @@ class GradientLearner(Learner):
         moments = self.alignment.watch(taps, len(ids))
 
         def lesson(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
-            tuned = self._tune(source, experts, pupils, measure()) if measure else experts
+            tuned = self._tune(source, experts, pupils, profiles().cpu() - source["profile"]) if profiles else experts
             return self._learn(source, tuned, pupils, deltas if learning else {}, moments(logits), logits, beliefs)
 
         return lesson

@@ -68,7 +68,7 @@ class Recentring:
         head, seen = self.network.head, dict[Point, Tensor]()
 
         def tap(point: Point, bias: Tensor, hidden: Tensor) -> Tensor:
-            seen[point] = point.tokens(hidden.detach(), len(bias)).float().mean(1)
+            seen[point] = point.tokens(hidden.detach(), bias.shape[0]).float().mean(1)
             return hidden - point.spread(bias.to(hidden), hidden)
 
         def read(logits: Tensor) -> Tensor:

@@ -33,29 +33,31 @@ class LayerNormDeltas:
     def initial(self) -> Tensor:
         return torch.zeros(2, sum(self.widths))
 
-    def attach(self, taps: Taps, source: Tensors, deltas: Tensor, adapted: list[bool]) -> None:
-        """Apply one row of deltas an image, (images, 2, channels)."""
-        for norm, scale, shift in self._affine(source, deltas):
-            norm.outlet.tap(taps, partial(_apply, norm.outlet, scale, shift))
-
-    def fold(self, source: Tensors, deltas: Tensor) -> list[Edit]:
-        edits: list[Edit] = []
-        for norm, scale, shift in self._affine(source, deltas.to(self.norms[0].affine()[0].device)):
-            (weight, bias), (stored_weight, stored_bias) = norm.affine(), norm.stored
-            edits.append(Value(stored_weight, weight * scale - norm.weight_offset))
-            edits.append(Shift(norm.outlet, shift) if stored_bias is None else Value(stored_bias, bias * scale + shift))
-        return edits
-
-    def _affine(self, source: Tensors, deltas: Tensor) -> Iterator[tuple[Norm, Tensor, Tensor]]:
+    def terms(self, source: Tensors, deltas: Tensor) -> Tensors:
+        """Of deltas, (..., 2, channels): what each norm's output is multiplied by, and what is then added."""
         weight, bias = joined_affine(self.norms)
-        gain, offset = deltas.unbind(-2)
+        gain, offset = deltas.to(weight.device).unbind(-2)
         if self.units == "relative":
             offset = offset * (source["norm_deviation"].to(weight.device) * weight)
         else:
             # A channel whose weight is all but zero has lost n from its output, so only its bias adapts.
             gain = gain * torch.where(weight.abs() > _SMALLEST_WEIGHT, 1 / weight, 0)
-        scales, shifts = (1 + gain).split(self.widths, -1), (offset - bias * gain).split(self.widths, -1)
-        return zip(self.norms, scales, shifts, strict=True)
+        return {"scale": 1 + gain, "shift": offset - bias * gain}
+
+    def apply(self, taps: Taps, terms: Tensors) -> None:
+        for norm, scale, shift in self._each(terms):
+            norm.outlet.tap(taps, partial(_apply, norm.outlet, scale, shift))
+
+    def fold(self, source: Tensors, deltas: Tensor) -> list[Edit]:
+        edits: list[Edit] = []
+        for norm, scale, shift in self._each(self.terms(source, deltas)):
+            (weight, bias), (stored_weight, stored_bias) = norm.affine(), norm.stored
+            edits.append(Value(stored_weight, weight * scale - norm.weight_offset))
+            edits.append(Shift(norm.outlet, shift) if stored_bias is None else Value(stored_bias, bias * scale + shift))
+        return edits
+
+    def _each(self, terms: Tensors) -> Iterator[tuple[Norm, Tensor, Tensor]]:
+        return zip(self.norms, *(terms[name].split(self.widths, -1) for name in ("scale", "shift")), strict=True)
 
 
 def _apply(point: Point, scale: Tensor, shift: Tensor, output: Tensor) -> Tensor:

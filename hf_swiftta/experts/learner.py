@@ -123,10 +123,18 @@ class Learner(ABC):
         """Whether an image that teaches this expert costs a backward pass."""
 
     @abstractmethod
+    def terms(self, source: Tensors, experts: Sequence[Expert | None]) -> Tensors:
+        """All that a pass needs of these experts, with one row each, on the model's device. None is the base model."""
+
+    @abstractmethod
+    def apply(self, taps: Taps, terms: Tensors) -> object:
+        """Apply one row of terms an image. It reads no value, so a graph can hold it."""
+
+    @abstractmethod
     def attach(
         self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], teaches: Sequence[bool]
     ) -> Lesson:
-        """Apply each image's expert in the pass under way. An id that is not in `experts` is the base model."""
+        """Apply each image's expert, and watch for what it teaches. An id not in `experts` is the base model."""
 
     @abstractmethod
     def fold(self, source: Tensors, expert: Expert) -> list[Edit]:

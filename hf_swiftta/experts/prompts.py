@@ -22,24 +22,26 @@ class Prompts:
         # Equal prompts would get equal gradients for ever. The seed is private, so the caller's is untouched.
         return 0.1 * torch.randn(self.count, self.width, generator=torch.Generator().manual_seed(0))
 
-    def attach(self, taps: Taps, source: Tensors, deltas: Tensor, adapted: list[bool]) -> None:
-        """Append one row of prompts an image, (images, count, C), and hide them from images with no expert."""
-        mean, deviation = source["token_mean"].to(deltas.device), source["token_deviation"].to(deltas.device)
-        prompts = mean + deviation * deltas
+    def terms(self, source: Tensors, deltas: Tensor) -> Tensors:
+        return {
+            "prompts": source["token_mean"].to(deltas.device) + source["token_deviation"].to(deltas.device) * deltas
+        }
+
+    def apply(self, taps: Taps, terms: Tensors) -> None:
+        """Append one row of prompts an image, and hide them from any image that is `unadapted`."""
 
         def append(arguments: Arguments) -> Arguments:
-            return (torch.cat([arguments[0], prompts.to(arguments[0].dtype)], dim=1), *arguments[1:])
+            return (torch.cat([arguments[0], terms["prompts"].to(arguments[0].dtype)], dim=1), *arguments[1:])
 
         def hide(arguments: Arguments) -> Arguments:
             hidden = arguments[0]
-            mask = hidden.new_zeros(len(hidden), 1, 1, hidden.shape[1])
-            mask[~torch.tensor(adapted), ..., -self.count :] = torch.finfo(hidden.dtype).min
+            prompt = torch.arange(hidden.shape[1], device=hidden.device) >= hidden.shape[1] - self.count
+            mask = (terms["unadapted"][:, None, None, None] & prompt).to(hidden.dtype) * torch.finfo(hidden.dtype).min
             return (hidden, mask, *arguments[2:])
 
         taps.before[self.blocks[0]].append(append)
-        if not all(adapted):
-            for block in self.blocks:
-                taps.before[block].append(hide)
+        for block in self.blocks if "unadapted" in terms else ():
+            taps.before[block].append(hide)
 
     def fold(self, source: Tensors, deltas: Tensor) -> list[Edit]:
         raise ValueError(

@@ -8,7 +8,11 @@ from __future__ import annotations
 import warnings
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from ..devices import constant
+from ..numerics import peaks
 
 BYTE, WORD = 255, 65535
 SAMPLED_SIDE = 128  # a range is read from about this many pixels each way
@@ -57,32 +61,55 @@ def check_range(values: np.ndarray, own: float | None, expected: float) -> None:
         )
 
 
-def check_pixels(pixels: Tensor, ends: Tensor | None) -> None:
-    """Warn if `pixel_values`, (images, C, H, W), are plainly not on the scale of `ends`: black and white, (2, C)."""
-    if ends is None:
-        return
-    sampled = pixels[:, :, :: 1 + pixels.shape[2] // SAMPLED_SIDE, :: 1 + pixels.shape[3] // SAMPLED_SIDE]
-    given = sampled.detach().flatten(2).float().cpu()
-    levels = (given - ends[0, :, None]) / (ends[1] - ends[0])[:, None] * BYTE
-    lowest, highest = levels.amin(2), levels.amax(2)
-    extent, least, most = (highest - lowest).amax(1), given.amin((1, 2)), given.amax((1, 2))
-    unit = (least >= 0) & (most <= 1) & (most - least > 0.5) & (ends[0].max() < -0.25)
-    if highest.max() > 8 * BYTE or lowest.min() < -8 * BYTE:
-        _warn(
-            "pixel_values lie far outside the range from black to white, so their scale is wrong. Most likely they "
-            "were never divided by 255: check the image processor's do_rescale and rescale_factor."
-        )
-    elif ((extent > 0) & (extent < 1.1)).any():
-        _warn(
-            "A frame of pixel_values spans no more than one grey level. Unless it is blank, its scale is wrong: most "
-            "likely it was divided by 255 twice. Give the image processor values of 0 to 255, or do_rescale=False."
-        )
-    # A bright frame may be in 0 to 1 as well, but lies on the processor's 256 levels.
-    elif ((levels[unit] - levels[unit].round()).abs() > 0.4).any():
-        _warn(
-            "pixel_values have the range 0 to 1, though the model's black is below 0, so their scale is wrong. Most "
-            "likely they were not normalised. Use the image processor, or give the images to predict()."
-        )
+class Screen:
+    """Checks on the values of `pixel_values`. The device takes the readings, and the host judges them."""
+
+    def __init__(self, given: Tensor, pixels: Tensor, ends: Tensor | None) -> None:
+        """`pixels` are the `given` ones as the model takes them. `ends`, (2, C), is black and white."""
+        self.ends, self.dtype, readings = ends, pixels.dtype, [peaks(pixels).isfinite()[:, None].float()]
+        if ends is not None:
+            sampled = given[:, :, :: 1 + given.shape[2] // SAMPLED_SIDE, :: 1 + given.shape[3] // SAMPLED_SIDE]
+            values = sampled.detach().flatten(2).to(pixels.device, torch.float32)
+            levels = _levels(values[..., ::7], _uploaded(values, *map(tuple, ends.tolist())))
+            readings += [(levels - levels.round()).abs().amax((1, 2))[:, None], values.amin(2), values.amax(2)]
+        self.readings = torch.cat(readings, dim=1)
+
+    def check(self, readings: Tensor) -> None:
+        """Given `readings` on the host: refuse what is not finite, and warn of what is plainly on another scale."""
+        if bad := (readings[:, 0] == 0).nonzero().flatten().tolist():
+            raise ValueError(f"pixel_values holds NaN or infinite values (as {self.dtype}) in images {bad}.")
+        if self.ends is None:
+            return
+        extremes = torch.stack(readings[:, 2:].chunk(2, dim=1), dim=2)
+        levels, least, most = _levels(extremes, self.ends), extremes.amin((1, 2)), extremes.amax((1, 2))
+        extent = levels.diff().abs().amax((1, 2))
+        unit = (least >= 0) & (most <= 1) & (most - least > 0.5) & (self.ends[0].max() < -0.25)
+        if levels.abs().max() > 8 * BYTE:
+            _warn(
+                "pixel_values lie far outside the range from black to white, so their scale is wrong. Most likely they "
+                "were never divided by 255: check the image processor's do_rescale and rescale_factor."
+            )
+        elif ((extent > 0) & (extent < 1.1)).any():
+            _warn(
+                "A frame of pixel_values spans no more than one grey level. Unless it is blank, its scale is wrong: "
+                "most likely it was divided by 255 twice. Give the image processor values of 0 to 255, or "
+                "do_rescale=False."
+            )
+        # A bright frame may be in 0 to 1 as well, but lies on the processor's 256 levels.
+        elif (unit & (readings[:, 1] > 0.4)).any():
+            _warn(
+                "pixel_values have the range 0 to 1, though the model's black is below 0, so their scale is wrong. "
+                "Most likely they were not normalised. Use the image processor, or give the images to predict()."
+            )
+
+
+def _levels(values: Tensor, ends: Tensor) -> Tensor:
+    return (values - ends[0, :, None]) / (ends[1] - ends[0])[:, None] * BYTE
+
+
+@constant
+def _uploaded(device: torch.device, *rows: tuple[float, ...]) -> Tensor:
+    return torch.tensor(rows).to(device)
 
 
 def _warn(message: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -96,7 +95,6 @@ class Network:
         """(images, tokens, C) without the tokens that stand for no part of the image."""
         return tokens
 
-    @torch.compiler.disable
     def up_to(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
         """The tensor at a point, from a pass that goes no further."""
         taps, seen = Taps(), list[Tensor]()
@@ -106,11 +104,12 @@ class Network:
             raise Stop
 
         point.tap(taps, stop)
-        with taps, contextlib.suppress(Stop):
-            self(**inputs)
-        if not seen:
-            raise self.never_calls(point)
-        return seen[0]
+        try:
+            with taps:
+                self(**inputs)
+        except Stop:
+            return seen[0]
+        raise self.never_calls(point)
 
     def glance(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
         """The same, of as much of each image as a router needs."""
@@ -138,6 +137,11 @@ class Network:
 
     def speed_up(self, taps: Taps) -> None:
         """Spare this pass work that neither the logits nor a learner depend on."""
+
+    def laid_out(self, pixels: Tensor) -> Tensor:
+        """The same values, as they pass quickest. A CPU's convolutions then round otherwise."""
+        quicker = self.findings.any_layout and pixels.device.type == "cpu"
+        return pixels.contiguous(memory_format=torch.channels_last) if quicker else pixels
 
     def shortcut_modules(self) -> list[nn.Module]:
         """What a subclass taps."""

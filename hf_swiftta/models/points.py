@@ -44,8 +44,9 @@ class Point:
         """A value for each image and channel, (images, channels), in a shape that broadcasts over the tensor."""
         if hidden.ndim == 1:
             return values[0]
-        if len(values) not in (1, entries := hidden.shape[self.image_axis]):
-            values = values.repeat_interleave(entries // len(values), dim=0)
+        images, entries = values.shape[0], hidden.shape[self.image_axis]  # `len` would fix a graph's batch size
+        if images != entries and images != 1:
+            values = values[:, None].expand(-1, entries // images, -1).flatten(0, 1)
         shape = [1] * hidden.ndim
         shape[self.image_axis], shape[self.channel_axis] = values.shape
         return (values if self.image_axis < self.channel_axis % hidden.ndim else values.T).reshape(shape)

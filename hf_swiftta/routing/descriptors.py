@@ -34,9 +34,12 @@ class Describer(ABC):
     def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor: ...
 
     def describe(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        """Descriptors on the host, (images, width), given what `look` gives."""
+        return finite(self.on_device(pixels, hidden).cpu())
+
+    def on_device(self, pixels: Tensor, hidden: Tensor) -> Tensor:
+        """Descriptors, (images, width), given what `look` gives."""
         with full_precision(pixels):
-            return finite(self._summary(pixels, hidden).cpu())
+            return self._summary(pixels, hidden)
 
     def __call__(self, inputs: Inputs) -> Tensor:
         return self.describe(inputs["pixel_values"], self.look(inputs))
@@ -58,7 +61,7 @@ class Features(Describer):
         return self.network.up_to(self.point, inputs)
 
     def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        return describe(self.network.patches(self.point.tokens(hidden, len(pixels))))
+        return describe(self.network.patches(self.point.tokens(hidden, pixels.shape[0])))
 
 
 class BatchNormFeatures(Features):
@@ -66,7 +69,7 @@ class BatchNormFeatures(Features):
 
     def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
         mean, variance = self.norm.module.running_mean.float(), self.norm.module.running_var.float()
-        moments = standardised(raw_moments(hidden, len(pixels)), mean, variance + self.norm.eps)
+        moments = standardised(raw_moments(hidden, pixels.shape[0]), mean, variance + self.norm.eps)
         return torch.cat(mean_and_deviation(moments.transpose(0, 1)), dim=1)
 
     def source_descriptor(self) -> Tensor:

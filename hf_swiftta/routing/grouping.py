@@ -17,14 +17,15 @@ FAINT_GROUP, FAINT = 32, 0.25  # so many scenes that trouble the model need only
 STILL = 0.4  # a group tighter than this may be one scene, seen several times
 
 
+def reach(radius: Tensor, centroids: Tensor) -> Tensor:
+    """How far from each centroid, (..., D), an image still belongs to it."""
+    return radius + SAME_DIRECTION * centroids.square().sum(-1)
+
+
 @dataclass(frozen=True)
 class Criterion:
     separation: float  # the least distance between two domains
     radius: float  # how far one image may lie from the centre of its domain
-
-    def reach(self, centroid: Tensor) -> float:
-        """How far from a centroid, (D,), an image still belongs to it."""
-        return self.radius + SAME_DIRECTION * float(centroid.square().sum())
 
     def new_domain(self, points: Tensor, distances: Tensor, centroids: Tensor) -> Tensor | None:
         """The largest group around the last point that no centroid explains, if there is one.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..config import Settings
 from ..statistics import SourceSpace, running_mean
-from .grouping import FAINT_GROUP, Criterion
+from .grouping import FAINT_GROUP, Criterion, reach
 from .scenes import News, Scenes
 
 SOURCE = 0
@@ -124,8 +124,7 @@ class Draft:
         return Domains(*known, self.recent, self.recent_distances, self.next_id, self.scenes, self.scores)
 
     def distances(self, point: Tensor) -> Tensor:
-        """Eq. 2 from a point, (D,), to the source and every expert."""
-        return (self.centroids - point).square().sum(1)
+        return distances(point, self.centroids)
 
     def remeasure(self) -> None:
         """Each recent scene's distance to its nearest centroid, once the centroids have changed."""
@@ -198,6 +197,16 @@ class Draft:
         return True
 
 
+def place(space: SourceSpace, descriptors: Tensor, lifted: Tensor) -> Tensor:
+    """Images' points, (..., D + 1). Exposure hides most of what marks the night, so a last coordinate tells of it."""
+    return torch.cat([space(descriptors), (lifted.float() * (LIFT * space.radius).sqrt())[..., None]], dim=-1)
+
+
+def distances(points: Tensor, centroids: Tensor) -> Tensor:
+    """Eq. 2 from points, (..., D), to each of the centroids."""
+    return (centroids - points[..., None, :]).square().sum(-1)
+
+
 class Router(ABC):
     needs_spread = False  # whether it must know how clean images vary, and not only their mean
     counts_scenes = False  # or takes every frame for a sample
@@ -207,15 +216,20 @@ class Router(ABC):
         self.space, self.settings, self.clean_score = space, settings, clean_score
         self.criterion = Criterion(settings.separation, float(space.radius))
 
-    def place(self, descriptor: Tensor, lifted: bool) -> Tensor:
-        """An image's point, (D + 1,). Exposure hides most of what marks the night, so a last coordinate tells of it."""
-        return torch.cat([self.space(descriptor), (LIFT * lifted * self.space.radius).sqrt()[None]])
+    @staticmethod
+    @abstractmethod
+    def choose(points: Tensor, centroids: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        """For points, (images, D + 1): each one's likeliest row of the centroids, and whether it is novel even so."""
+
+    def _choice(self, draft: Draft, point: Tensor) -> tuple[int, bool]:
+        row, novel = self.choose(point[None], draft.centroids, self.space.radius)
+        return int(row), bool(novel)
 
     def route(self, domains: Domains, views: Views, *, learn: bool, pinned: Collection[int] = ()) -> Routing:
         draft = Draft(domains, self.settings.max_experts, pinned)
         routes = []
         for descriptor, outline, empty, cut_short, lifted in zip(*views, strict=True):
-            whole, point = not (cut_short and self.counts_scenes), self.place(descriptor, lifted)
+            whole, point = not (cut_short and self.counts_scenes), place(self.space, descriptor, torch.tensor(lifted))
             routes.append((SOURCE, True, News.NONE) if empty else self._route(draft, point, outline, learn and whole))
         ids, novel, news = zip(*routes, strict=True)
         return Routing(list(ids), list(novel), list(news), draft.finish(), draft.spawns, draft.merges)
@@ -234,10 +248,15 @@ class PaperRouter(Router):
 
     glances = False
 
+    @staticmethod
+    def choose(points: Tensor, centroids: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        apart = distances(points, centroids)
+        nearest, rows = torch.cat([torch.full_like(apart[:, :1], torch.inf), apart[:, 1:]], dim=1).min(1)
+        return rows, (nearest > apart[:, SOURCE]) | (rows == SOURCE)
+
     def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
-        distances = draft.distances(point)
-        if len(distances) > 1 and distances[1:].min() <= distances[SOURCE]:
-            row = 1 + int(distances[1:].argmin())
+        row, novel = self._choice(draft, point)
+        if not novel:
             if learn:
                 draft.follow(row, point, self.settings.router_momentum)
             return draft.ids[row], False, News.SCENE
@@ -249,6 +268,11 @@ class PaperRouter(Router):
 
 class SingleRouter(Router):
     """One expert for everything."""
+
+    @staticmethod
+    def choose(points: Tensor, centroids: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.full_like(points[:, 0], centroids.shape[0] - 1, dtype=torch.long)
+        return rows, rows < 0
 
     def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
         if learn and len(draft.ids) == 1:
@@ -270,14 +294,17 @@ class GroupRouter(Router):
 
     needs_spread = counts_scenes = True
 
+    @staticmethod
+    def choose(points: Tensor, centroids: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        nearest, rows = distances(points, centroids).min(1)
+        return rows, nearest > reach(radius, centroids.index_select(0, rows))
+
     def _route(self, draft: Draft, point: Tensor, outline: Tensor, learn: bool) -> tuple[int, bool, News]:
-        distances = draft.distances(point)
-        row = int(distances.argmin())
-        novel = float(distances[row]) > self.criterion.reach(draft.centroids[row])
+        row, novel = self._choice(draft, point)
         expert_id = SOURCE if novel else draft.ids[row]
         if not learn:
             return expert_id, novel, News.NONE
-        news = draft.remember(point, distances[row], outline, self.criterion)
+        news = draft.remember(point, (draft.centroids[row] - point).square().sum(), outline, self.criterion)
         found = self._group(draft) if news == News.SCENE else self._one_scene(draft, point) if news else None
         if found is not None:
             draft.spawn(*found, draft.ids[int(draft.distances(found[0]).argmin())])

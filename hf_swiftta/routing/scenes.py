@@ -10,7 +10,9 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, normalize
+from torch.nn.functional import avg_pool2d, normalize
+
+from ..devices import constant
 
 SIDE = 16  # of an outline
 OPEN_SCENES = 32  # the latest scenes, which a frame may continue. So this many cameras can take turns
@@ -30,12 +32,13 @@ class News(IntEnum):
 
 
 def survey(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's outline, (images, SIDE ** 2), and its structure, (images,), both on the host.
+    """Each image's outline, (images, SIDE ** 2), and its structure, (images,).
 
     An outline is a thumbnail less its local mean, at unit length. Exposure, noise and blur hardly move it.
     Structure is the log of how much more brightness varies between the thumbnail's cells than within them.
     """
-    fine = adaptive_avg_pool2d(pixels.float().mean(1, keepdim=True), 2 * SIDE).cpu()
+    down, across = _cells(pixels, pixels.shape[2]), _cells(pixels, pixels.shape[3])
+    fine = (pixels.float().mean(1, keepdim=True) @ across.T).mT.matmul(down.T).mT.contiguous()
     coarse = avg_pool2d(fine, 2)
     edges = coarse - avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False)
     between = coarse.flatten(1).var(1, correction=0)
@@ -46,15 +49,23 @@ def survey(pixels: Tensor) -> tuple[Tensor, Tensor]:
     return normalize(edges.flatten(1), dim=1), structure
 
 
+@constant
+def _cells(device: torch.device, length: int) -> Tensor:
+    """Adaptive average pooling along one side, as a matrix: (2 * SIDE, length). ONNX has no such pooling."""
+    cells, places = torch.arange(2 * SIDE, device=device)[:, None], torch.arange(length, device=device)
+    inside = (((places + 1) * 2 * SIDE > cells * length) & (places * 2 * SIDE < (cells + 1) * length)).float()
+    return inside / inside.sum(1, keepdim=True)
+
+
 def blank(pixels: Tensor) -> Tensor:
     """Which images are a single flat colour."""
-    return (pixels.amin((2, 3)) == pixels.amax((2, 3))).all(1).cpu()
+    return (pixels.amin((2, 3)) == pixels.amax((2, 3))).all(1)
 
 
 def cut_short(pixels: Tensor) -> Tensor:
     """Which images end in rows that only repeat the last, as when a decoder ran out of data. A letterbox does not."""
     columns = pixels[..., :: max(1, pixels.shape[3] // SIDE)]
-    repeats = (columns[:, :, 1:] == columns[:, :, :-1]).all(3).all(1).cpu().float()
+    repeats = (columns[:, :, 1:] == columns[:, :, :-1]).all(3).all(1).float()
     above, below = repeats.cumprod(1).mean(1), repeats.flip(1).cumprod(1).mean(1)
     return (below > MISSING) & (below > 2 * above)
 

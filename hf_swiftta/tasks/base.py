@@ -13,9 +13,7 @@ from torch import Tensor
 
 from ..config import MAX_SIDE
 from ..experts.standing import digest
-from ..media.scale import check_pixels
 from ..models.network import Network
-from ..numerics import non_finite_rows
 from ..outputs import SwiTTAOutput
 from ..routing.scenes import News
 from ..tallies import Route
@@ -52,11 +50,19 @@ class Task(ABC):
 
     # Inputs
 
-    def inputs(self, batch: Mapping[str, Any], processor: Any, ends: Tensor | None) -> Batch:
-        """Check a batch, and give it the model's device and dtype. `ends`, (2, channels), is black and white."""
-        network, channels, pixels = self.network, self.network.channels, batch["pixel_values"]
+    def inputs(self, batch: Mapping[str, Any], processor: Any) -> Batch:
+        """Check a batch's form, and give it the model's device and dtype. No value is read."""
         if "pixel_mask" in batch:
             raise TypeError(f"pixel_mask is for a detector, and this model is for {self.name}.")
+        network, pixels = self.network, self.checked_form(batch["pixel_values"])
+        height, width = pixels.shape[2:]
+        if max(height, width) > MAX_SIDE:
+            raise ValueError(f"pixel_values is {height} x {width}; the limit is {MAX_SIDE} a side. Resize the images.")
+        network.check_size(height, width, processor)
+        pixels = pixels.detach().to(network.device, network.dtype)
+        return {"pixel_values": pixels.clone() if pixels.is_inference() else pixels}
+
+    def checked_form(self, pixels: Any) -> Tensor:
         if not isinstance(pixels, Tensor):
             raise TypeError(
                 f"pixel_values must be a torch.Tensor, got {type(pixels).__name__}. For images or paths, use predict()."
@@ -66,21 +72,14 @@ class Task(ABC):
                 f"pixel_values must be floating point, got {pixels.dtype}. "
                 "Normalise them with the image processor, or give the images to predict()."
             )
-        if pixels.ndim != 4 or pixels.shape[1] != channels:
+        if pixels.ndim != 4 or pixels.shape[1] != self.network.channels:
             raise ValueError(
-                f"pixel_values must have the shape (batch, {channels}, height, width), got {tuple(pixels.shape)}."
+                f"pixel_values must have the shape (batch, {self.network.channels}, height, width), "
+                f"got {tuple(pixels.shape)}."
             )
-        if len(pixels) == 0:
+        if pixels.shape[0] == 0:
             raise ValueError(f"pixel_values is an empty batch, of shape {tuple(pixels.shape)}.")
-        height, width = pixels.shape[2:]
-        if max(height, width) > MAX_SIDE:
-            raise ValueError(f"pixel_values is {height} x {width}; the limit is {MAX_SIDE} a side. Resize the images.")
-        network.check_size(height, width, processor)
-        given, pixels = pixels, pixels.detach().to(network.device, network.dtype)
-        if bad := non_finite_rows(pixels):
-            raise ValueError(f"pixel_values holds NaN or infinite values (as {pixels.dtype}) in images {bad}.")
-        check_pixels(given, ends)
-        return {"pixel_values": pixels.clone() if pixels.is_inference() else pixels}
+        return pixels
 
     def alone(self, inputs: Batch) -> list[Batch]:
         """The same images, in batches with no padding."""
@@ -94,7 +93,7 @@ class Task(ABC):
     def read(self, output: Any, inputs: Batch) -> Batch:
         """The model's own answer stands under `own`, if it is not in the form of logits."""
         pixels, form = inputs["pixel_values"], self.network.findings.form
-        own, expected = form.own(output), (len(pixels), form.outputs)
+        own, expected = form.own(output), (pixels.shape[0], form.outputs)
         if own is None or own.ndim != form.axes or (logits := form.logits(own)).shape[:2] != expected:
             got = type(output).__name__ if own is None else tuple(own.shape)
             raise ValueError(

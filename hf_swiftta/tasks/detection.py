@@ -65,8 +65,8 @@ class Detector(Task):
 
     # Inputs
 
-    def inputs(self, batch: Mapping[str, Any], processor: Any, ends: Tensor | None) -> Batch:
-        inputs = dict(super().inputs({"pixel_values": batch["pixel_values"]}, processor, ends))
+    def inputs(self, batch: Mapping[str, Any], processor: Any) -> Batch:
+        inputs = dict(super().inputs({"pixel_values": batch["pixel_values"]}, processor))
         pixels = inputs["pixel_values"]
         if "pixel_mask" in batch and (mask := checked_mask(batch["pixel_mask"], pixels)) is not None:
             inputs["pixel_mask"] = mask

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...config import SwiTTAConfig
 from ...experts.bank import Bank
 from ...experts.course import SMOOTHING_IMAGES, Course
-from ...routing.router import Domains, memory
+from ...routing.router import Domains, memory, place
 from ...serving import server_of
 from ...state import State
 from ...tasks import CLASSIFICATION
@@ -47,7 +47,7 @@ class Workloads:
         with torch.no_grad():
             described = [engine.describer({"pixel_values": pixels}) for pixels in examples]
         router = engine.router(self.calibration)
-        self.centroids = torch.stack([router.place(descriptor, False) for descriptor in torch.cat(described)])
+        self.centroids = place(router.space, torch.cat(described), torch.zeros(MOST_EXPERTS))
 
     def _noise(self, count: int) -> Tensor:
         return 0.05 * torch.randn(count, 3, *self.size, generator=self.generator)
