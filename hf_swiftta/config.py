@@ -76,6 +76,7 @@ class SwiTTAConfig:
     schedule: Literal["age", "gap", "constant"] | None = None
     images_per_step: Annotated[int, Field(ge=1)] | None = None
     settle_after: Annotated[int, Field(ge=0)] | None = None
+    budget: Annotated[float, Field(ge=1)] | None = None
     guard: bool | None = None
     checkpointing: bool | None = None
 
@@ -127,7 +128,8 @@ class Settings:
     variance_momentum: float = 0.99
     schedule: str = "age"
     images_per_step: int = 16
-    settle_after: int = 2000
+    settle_after: int = 32
+    budget: float = 2.0
     guard: bool = True
     checkpointing: bool = False
     batch_norm: str = "blend"

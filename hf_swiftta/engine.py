@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from .experts.batch_norm import BatchNormLearner
 from .experts.gradient import GradientLearner
 from .experts.head import Offset, Recentring
 from .experts.image_filter import ImageFilter, filtered
-from .experts.learner import Expert, Learner, pupils_of
+from .experts.learner import Expert, Learner, Lesson, pupils_of
 from .experts.standing import ANSWER, SCORE, Standing, hearings_of
 from .exposure import Exposure
 from .frames import Frames
@@ -45,7 +46,13 @@ class Plan:
     experts: dict[int, Expert]
     ids: list[int]  # of what serves each image: its domain's expert, unless that is withdrawn
     teaches: list[bool]  # whether that expert takes note of it
-    groups: list[list[int]]  # rows that pass together: those that need a gradient, then the rest
+    graded: list[bool]  # whether that takes a backward pass
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """Rows that pass together: those that take a backward pass, then the rest."""
+        groups = ([row for row, graded in enumerate(self.graded) if graded == wanted] for wanted in (True, False))
+        return [rows for rows in groups if rows]
 
     @property
     def routes(self) -> list[Route]:
@@ -62,15 +69,13 @@ class Step:
     on_host: Tensor | None = None  # the logits, if they have been fetched
 
 
-#: Called after a pass with its logits and the beliefs about its images. Returns the experts that learnt, by id.
-Review = Callable[[Tensor, Tensor], dict[int, Expert]]
 #: Turns a batch's logits and outlines into a better guess at its classes, to learn by.
 InContext = Callable[[Tensor, Tensor], Tensor]
 
 
 class Pass(NamedTuple):
     rows: list[int]
-    review: Review
+    lesson: Lesson
     outputs: Batch
 
 
@@ -116,7 +121,7 @@ class Engine:
         plan = self.plan(calibration, bank, frames, self.describer(frames.inputs), learn=True)
         if not plan.experts.keys() & set(plan.routing.ids):
             return Bank.after(plan.routing.domains, plan.routing.merges, plan.experts, self.learner)
-        passes = self._passes(plan, frames, learn=True)
+        passes = self._passes(plan, frames)
         logits = _in_order(passes)["logits"]
         if withdrawn := self._overflowed(bank, plan, logits):
             return self._study(calibration, Bank(bank.domains, {**bank.experts, **withdrawn}), inputs)
@@ -132,11 +137,11 @@ class Engine:
 
     def _predict(self, calibration: Calibration, bank: Bank, frames: Frames, learn: bool) -> tuple[Plan, list[Pass]]:
         """One pass, routed as early as it can be. If only some images need a gradient, it starts again as two."""
-        taps, plans, reviews, point = Taps(), list[Plan](), list[Review](), self.route_point
+        taps, plans, attached, point = Taps(), list[Plan](), list[Lesson](), self.route_point
         if point is None or frames.padded:
             descriptors = torch.cat([self.describer(inputs) for inputs in self.task.alone(frames.inputs)])
             plan = self.plan(calibration, bank, frames, descriptors, learn)
-            return plan, self._passes(plan, frames, learn)
+            return plan, self._passes(plan, frames)
 
         def route(hidden: Tensor) -> None:
             if not plans:  # a model may call a module twice
@@ -144,7 +149,8 @@ class Engine:
                 plans.append(self.plan(calibration, bank, frames, descriptors, learn))
                 if len(plans[0].groups) > 1:
                     raise Stop
-                reviews.append(self.attach(taps, plans[0], plans[0].groups[0]))
+                with torch.set_grad_enabled(plans[0].graded[0]):
+                    attached.append(self.attach(taps, plans[0], plans[0].groups[0]))
 
         with torch.set_grad_enabled(learn), contextlib.suppress(Stop):
             point.tap(taps, route)
@@ -155,19 +161,17 @@ class Engine:
         if not plans:
             raise self.network.never_calls(point)
         (plan,) = plans
-        if reviews:
-            return plan, [Pass(plan.groups[0], reviews[0], outputs)]
-        return plan, self._passes(plan, frames, learn)
+        return plan, [Pass(plan.groups[0], attached[0], outputs)] if attached else self._passes(plan, frames)
 
-    def _passes(self, plan: Plan, frames: Frames, learn: bool) -> list[Pass]:
-        return [self._run(plan, frames, rows, gradient=learn and rows is plan.groups[0]) for rows in plan.groups]
+    def _passes(self, plan: Plan, frames: Frames) -> list[Pass]:
+        return [self._run(plan, frames, rows, gradient=plan.graded[rows[0]]) for rows in plan.groups]
 
     def _run(self, plan: Plan, frames: Frames, rows: list[int], gradient: bool = False) -> Pass:
         taps = Taps()
         with torch.set_grad_enabled(gradient):
-            review = self.attach(taps, plan, rows)
+            lesson = self.attach(taps, plan, rows)
             with taps:
-                return Pass(rows, review, self.task.run(self.shown(plan, frames, rows)))
+                return Pass(rows, lesson, self.task.run(self.shown(plan, frames, rows)))
 
     def plan(self, calibration: Calibration, bank: Bank, frames: Frames, descriptors: Tensor, learn: bool) -> Plan:
         views = Views(descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted)
@@ -182,10 +186,13 @@ class Engine:
             learn and news >= self.task.teaches and expert_id in experts and not experts[expert_id].pinned
             for expert_id, news in zip(ids, routing.news, strict=True)
         ]
-        groups: tuple[list[int], list[int]] = ([], [])
-        for row, expert_id in enumerate(ids):
-            groups[not (teaches[row] and self.learner.needs_gradient(experts[expert_id]))].append(row)
-        return Plan(calibration, routing, experts, ids, teaches, [rows for rows in groups if rows])
+        graded, taught = [False] * len(ids), Counter[int]()
+        for row, i in enumerate(ids):
+            if learn and i in experts and not experts[i].pinned and self.learner.takes_gradients(expert := experts[i]):
+                lesson, taught[i] = expert.images + taught[i], taught[i] + teaches[row]
+                course, graded[row] = expert.course.spending(lesson if teaches[row] else None, self.settings)
+                experts[i] = replace(expert, course=course)
+        return Plan(calibration, routing, experts, ids, teaches, graded)
 
     def router(self, calibration: Calibration) -> Router:
         kind = ROUTERS[self.settings.router]
@@ -214,7 +221,7 @@ class Engine:
     def filter_of(self, calibration: Calibration, expert: Expert | None) -> ImageFilter | None:
         return None if expert is None or expert.spectrum is None else ImageFilter(expert.spectrum, calibration.exposure)
 
-    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Review:
+    def attach(self, taps: Taps, plan: Plan, rows: list[int]) -> Lesson:
         """Make a pass over these rows apply their experts."""
         ids, teaches = [plan.ids[row] for row in rows], [plan.teaches[row] for row in rows]
         lesson = self.learner.attach(taps, plan.calibration.source, plan.experts, ids, teaches)
@@ -224,15 +231,15 @@ class Engine:
         none, biases = Offset(torch.zeros_like(clean)), {i: self.bias(plan.experts.get(i)) for i in set(ids)}
         read = self.head.attach(taps, torch.stack([biases[i] for i in ids]).to(self.network.device))
 
-        def review(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
-            learnt, pupils = lesson(logits, beliefs), pupils_of(ids, teaches)
+        def recentred(now: Mapping[int, Expert], logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
+            learnt, pupils = lesson(now, logits, beliefs), pupils_of(ids, teaches)
             readings = read(logits) - clean if learnt else clean
             for i, expert in learnt.items():
                 if expert.offset or not plan.experts[i].offset:  # or the deltas behind these readings were rolled back
                     learnt[i] = replace(expert, offset=(expert.offset or none).after(readings[pupils[i]]))
             return learnt
 
-        return review
+        return recentred
 
     @property
     def recentres(self) -> bool:
@@ -261,8 +268,8 @@ class Engine:
         experts, digests = dict(plan.experts), self.task.digest(logits)
         standings = self._judge(plan, frames, digests) if self.settings.guard else {}
         with full_precision(logits), torch.enable_grad():
-            for rows, review, outputs in passes:
-                experts |= review(outputs["logits"], beliefs[rows] if len(passes) > 1 else beliefs)
+            for rows, lesson, outputs in passes:
+                experts |= lesson(experts, outputs["logits"], beliefs[rows] if len(passes) > 1 else beliefs)
         for i, rows in pupils_of(plan.ids, plan.teaches).items():
             seen = plan.experts[i].images if experts[i].score else 0
             score = track(torch.tensor(experts[i].score or 0.0), seen, digests[rows, SCORE], depth.SCORE_MOMENTUM)
@@ -283,7 +290,7 @@ class Engine:
         """Each expert's standing, once some of its frames have also gone through whichever did not serve them."""
         routed, usual = plan.routing.ids, plan.calibration.answer
         domains = pupils_of(routed, [i in plan.experts and not plan.experts[i].pinned for i in routed])
-        due = {i: [rows[n] for n in plan.experts[i].standing.due(len(rows), usual)] for i, rows in domains.items()}
+        due = {i: [rows[n] for n in self._due(plan.experts[i], len(rows), usual)] for i, rows in domains.items()}
         own, base = digests.clone(), digests.clone()
         if heard := [row for rows in due.values() for row in rows]:
             others = [SOURCE if served else i for i, served in zip(routed, plan.ids, strict=True)]
@@ -295,6 +302,11 @@ class Engine:
             i: plan.experts[i].standing.after(digests[rows, ANSWER], hearings[due[i]], usual)
             for i, rows in domains.items()
         }
+
+    def _due(self, expert: Expert, frames: int, usual: int | None) -> list[int]:
+        return expert.standing.due(
+            frames, usual, self.learner.takes_gradients(expert) * expert.course.pace(self.settings)
+        )
 
     def own_calibration(self) -> Calibration | None:
         """What the model itself knows of its source, if that is enough for these settings."""

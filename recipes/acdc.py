@@ -18,6 +18,7 @@ from tqdm import tqdm
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.arguments import positive
 from hf_swiftta.benchmark import launch, methods
+from hf_swiftta.benchmark.costs import Yardstick
 from hf_swiftta.benchmark.datasets import acdc
 from hf_swiftta.benchmark.datasets.chains import DOMAIN_SETTINGS
 from hf_swiftta.benchmark.protocols.acdc import Job
@@ -52,6 +53,7 @@ def parse() -> argparse.Namespace:
     add("--seeds", nargs="+", type=int, default=[0], help="of the paper protocol's order, and of CoTTA's restoring")
     add("--output", type=Path, default=Path("outputs/acdc"), help="default: %(default)s")
     add("--save-every", type=float, default=300, metavar="SECONDS", help="between checkpoints (default: 300)")
+    launch.add_timing_flag(parser, 8)
     launch.add_common_flags(parser, ["source", "autocontrast", "tent", "cotta", "swiftta", "swiftta-paper"])
     args = parser.parse_args()
     if args.settings and args.protocol != "paper":
@@ -91,6 +93,7 @@ class Experiment:
             self.notes.append(f"Calibrated on {len(self.clean)} {kind}.")
         base = self.load(SwiTTAConfig())
         self.runner = Runner(base.image_processor, 1, accelerator.device)
+        self.plain = methods.Source.bare(base.model)
         self.fields = {name: methods.resolved(name, fields, base) for name, fields in self.fields.items()}
         for name, fields in self.fields.items():
             methods.build(name, fields, 0, self.load)
@@ -137,10 +140,11 @@ class Experiment:
                 progress.set_description(f"{job.method} {job.route.setting}")
                 if (position := job.tally().position) < len(job.route.frames):
                     method = methods.build(job.method, self.fields[job.method], job.seed, self.load)
+                    plain = None if job.method == "source" else Yardstick(self.plain, self.args.time_every)
                     with accelerator.autocast():
                         if isinstance(method, methods.SwiTTA) and position == 0:
                             method.wrapper.calibrate(self.clean)
-                        job.run(method, self.frames, data, self.runner, progress, self.args.save_every)
+                        job.run(method, self.frames, data, self.runner, progress, self.args.save_every, plain)
                 tally = job.tally()
                 if job.method == "source" and (warning := self.far_from_published(job, tally)):
                     warnings.warn(warning, stacklevel=1)

@@ -106,7 +106,7 @@ class BatchNormLearner(Learner):
         tensors = {name: kept.tensors[name].lerp(gone.tensors[name], share) for name in _KEPT}
         return replace(kept, tensors=tensors, resume=self.new_expert(None).resume)
 
-    def needs_gradient(self, expert: Expert) -> bool:
+    def takes_gradients(self, expert: Expert) -> bool:
         return False
 
     def _ends(self, source: Tensors, expert: Expert) -> tuple[Tensor, Tensor]:
@@ -171,7 +171,7 @@ class BatchNormLearner(Learner):
         self.apply(taps, {name: term[rows] for name, term in terms.items()})
         if not pupils:
             return lambda *_: {}
-        return lambda _, beliefs: self._learn(source, experts, pupils, self._moments(own, seen, len(ids)), beliefs)
+        return lambda now, _, beliefs: self._learn(source, now, pupils, self._moments(own, seen, len(ids)), beliefs)
 
     def _learn(
         self,

@@ -28,6 +28,7 @@ from .prompts import Prompts
 FEEDBACK_WEIGHT = 0.1  # of the cross-entropy to what CFA believes
 LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
 COPY_DTYPE = torch.bfloat16  # of the guard's copy, which need not be exact and would swell the resume file
+_NONE_PENDING = {"pending_images": torch.tensor(0), "pending_passes": torch.tensor(0)}
 _RANKS = {"target": 0, "class_free": QUIET_RANK}
 
 
@@ -119,7 +120,7 @@ class GradientLearner(Learner):
     def new_expert(self, parent: Expert | None) -> Expert:
         deltas = {name: parent.tensors[name] if parent else part.initial() for name, part in self.parts.items()}
         resume = {
-            "pending_images": torch.tensor(0),
+            **_NONE_PENDING,
             "optimizer_steps": torch.tensor(0),
             "tracked_images": torch.tensor(0),
             "moments": torch.zeros(2, sum(self.alignment.widths)),
@@ -145,8 +146,8 @@ class GradientLearner(Learner):
         course = Course(rollbacks=kept.course.rollbacks)
         return replace(kept, tensors=tensors, resume=self.new_expert(Expert(tensors, {})).resume, course=course)
 
-    def needs_gradient(self, expert: Expert) -> bool:
-        return bool(self.parts) and not (expert.course.settled or expert.shallow)
+    def takes_gradients(self, expert: Expert) -> bool:
+        return bool(self.parts) and not expert.shallow
 
     def fold(self, source: Tensors, expert: Expert) -> list[Edit]:
         edits = [edit for name, part in self.parts.items() for edit in part.fold(source, expert.tensors[name])]
@@ -183,8 +184,7 @@ class GradientLearner(Learner):
         adapted = [expert_id in experts for expert_id in ids]
         if not any(adapted):
             return lambda *_: {}
-        pupils = pupils_of(ids, teaches)
-        learning = any(self.needs_gradient(experts[expert_id]) for expert_id in pupils)
+        pupils, learning = pupils_of(ids, teaches), torch.is_grad_enabled()
         stacked = self._stacked([experts.get(expert_id) for expert_id in ids])
         deltas = {name: stacked[name].requires_grad_(learning) for name in self.parts}
         masked = {} if all(adapted) else {"unadapted": ~torch.tensor(adapted).to(self.network.device)}
@@ -193,12 +193,11 @@ class GradientLearner(Learner):
 
         every = self.alignment.watch_every
         if not learning and all(experts[i].images % every + len(rows) < every for i, rows in pupils.items()):
-            counted = {i: replace(experts[i], images=experts[i].images + len(rows)) for i, rows in pupils.items()}
-            return lambda *_: counted
+            return lambda now, *_: {i: replace(now[i], images=now[i].images + len(rows)) for i, rows in pupils.items()}
         moments = self.alignment.watch(taps, len(ids))
 
-        def lesson(logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
-            tuned = self._tune(source, experts, pupils, profiles().cpu() - source["profile"]) if profiles else experts
+        def lesson(now: Mapping[int, Expert], logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
+            tuned = self._tune(source, now, pupils, profiles().cpu() - source["profile"]) if profiles else now
             return self._learn(source, tuned, pupils, deltas if learning else {}, moments(logits), logits, beliefs)
 
         return lesson
@@ -230,7 +229,7 @@ class GradientLearner(Learner):
         logits: Tensor,
         beliefs: Tensor,
     ) -> dict[int, Expert]:
-        """With no `deltas` the pupils are settled, and only their gap is measured."""
+        """With no `deltas` there is no backward pass, and only the gap is measured."""
         settings = self.settings
         targets = {expert_id: self._target(source, experts[expert_id]) for expert_id in pupils}
         if settings.class_term:
@@ -282,7 +281,11 @@ class GradientLearner(Learner):
 
     def _accumulate(self, expert: Expert, target: Target, running: Tensor, sums: Tensors, images: int) -> Expert:
         state = {**expert.resume, "moments": running}
-        for name, more in {"pending_images": images, "tracked_images": images}.items():
+        for name, more in {
+            "pending_images": images,
+            "tracked_images": images,
+            "pending_passes": images * bool(sums),
+        }.items():
             state[name] = state[name] + more
         for name, gradient in sums.items():
             state[f"{name}.pending"] = state[f"{name}.pending"] + gradient
@@ -294,12 +297,12 @@ class GradientLearner(Learner):
 
     def _review(self, expert: Expert, gap: float) -> Expert:
         """Enough images have come in: take a step, or whatever else the expert's course calls for."""
-        state, settled = dict(expert.resume), expert.course.settled
+        state, passes = dict(expert.resume), int(expert.resume["pending_passes"])
         expert = replace(expert, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap)
         if expert.shallow or not self.parts:  # With no deltas, a step is only the moment at which the gap is noted.
             steps = expert.steps + (not self.parts)
-            return replace(expert, resume=state | {"pending_images": torch.tensor(0)}, steps=steps)
-        course, action = expert.course.after(gap, int(state["pending_images"]), self.settings)
+            return replace(expert, resume=state | _NONE_PENDING, steps=steps)
+        course, action = expert.course.after(gap, int(state["pending_images"]), passes, self.settings)
         expert = replace(expert, course=course)
         if action == "go back to the copy":
             best = {name: state[f"{name}.best"].float() for name in self.parts}
@@ -307,8 +310,8 @@ class GradientLearner(Learner):
             return replace(expert, tensors=fresh.tensors, resume=fresh.resume, offset=None)
         if action == "keep a copy":
             state |= {f"{name}.best": expert.tensors[name].to(COPY_DTYPE) for name in self.parts}
-        if settled:
-            return replace(expert, resume=state | {"pending_images": torch.tensor(0)})
+        if not passes:
+            return replace(expert, resume=state | _NONE_PENDING)
         return self._step(replace(expert, resume=state), gap)
 
     def _step(self, expert: Expert, gap: float) -> Expert:
@@ -316,13 +319,14 @@ class GradientLearner(Learner):
         state["optimizer_steps"] = state["optimizer_steps"] + 1
         directions, descent = {}, 0.0
         for name in self.parts:
-            gradient = state[f"{name}.pending"] / state["pending_images"]
+            # The mean, if all images gave one. From fewer it is as noisy as that, and so has less of the signal.
+            gradient = state[f"{name}.pending"] / (state["pending_images"] * state["pending_passes"]).sqrt()
             directions[name], state[f"{name}.{optimizer}"] = OPTIMIZERS[optimizer][0](
                 gradient, state[f"{name}.{optimizer}"], int(state["optimizer_steps"]), self.settings
             )
             descent += float((gradient * directions[name]).sum())
             state[f"{name}.pending"] = torch.zeros_like(gradient)
-        state["pending_images"] = torch.tensor(0)
+        state |= _NONE_PENDING
         rate = step_size(self.settings, Progress(expert.course.age, gap, descent))
         tensors = {name: expert.tensors[name] - rate * directions[name] for name in self.parts}
         return replace(expert, tensors={**expert.tensors, **tensors}, resume=state, steps=expert.steps + 1)

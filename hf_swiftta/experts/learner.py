@@ -71,9 +71,9 @@ class Expert:
         return replace(self, standing=standing)
 
 
-#: Called after the pass with its logits, and with the best guess at the same images' classes, also as logits.
-#: Returns the experts that learnt, by id.
-Lesson = Callable[[Tensor, Tensor], dict[int, Expert]]
+#: Called after the pass with the experts as they now are, its logits, and the best guess at the same images' classes,
+#: also as logits. Returns the experts that learnt, by id.
+Lesson = Callable[[Mapping[int, Expert], Tensor, Tensor], dict[int, Expert]]
 
 
 def pupils_of(ids: Sequence[int], teaches: Sequence[bool]) -> dict[int, list[int]]:
@@ -119,8 +119,8 @@ class Learner(ABC):
         """`kept`, with `share` of `gone` in its tensors."""
 
     @abstractmethod
-    def needs_gradient(self, expert: Expert) -> bool:
-        """Whether an image that teaches this expert costs a backward pass."""
+    def takes_gradients(self, expert: Expert) -> bool:
+        """Whether this expert has any use for a backward pass."""
 
     @abstractmethod
     def terms(self, source: Tensors, experts: Sequence[Expert | None]) -> Tensors:
@@ -134,7 +134,10 @@ class Learner(ABC):
     def attach(
         self, taps: Taps, source: Tensors, experts: Mapping[int, Expert], ids: Sequence[int], teaches: Sequence[bool]
     ) -> Lesson:
-        """Apply each image's expert, and watch for what it teaches. An id not in `experts` is the base model."""
+        """Apply each image's expert, and watch for what it teaches. An id not in `experts` is the base model.
+
+        The lesson takes a backward pass if torch's gradients are on now.
+        """
 
     @abstractmethod
     def fold(self, source: Tensors, expert: Expert) -> list[Edit]:

@@ -12,7 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-EVERY, EVERY_IN_DOUBT = 16, 4  # frames of an expert, of which the base also sees one
+EVERY, EVERY_IN_DOUBT, EVERY_AT_REST = 16, 4, 64  # frames of an expert, of which the base also sees one
+YOUNG, BRISK = 128, 0.25  # an expert is at rest after so many frames, unless it learns at this pace
 FIRST_DOUBT, HEARD = 3, 16  # comparisons that raise a doubt, and those behind a verdict
 REST = 2000  # frames after which a withdrawn expert starts again from nothing
 SKETCH, CELLS = 64, 4  # logits are folded to this many values; a mask is read on a grid of this side
@@ -84,10 +85,16 @@ class Standing:
     fault: Fault | None = None  # for which it is withdrawn
     only_answer: int | None = None  # the class that its domain always gets
 
-    def due(self, frames: int, usual: int | None) -> list[int]:
+    def due(self, frames: int, usual: int | None, pace: float) -> list[int]:
         """Which of its next frames both it and the base should see."""
         doubted = not self.fault and len(self.hearings) >= FIRST_DOUBT and fault_in(self.hearings[-FIRST_DOUBT:], usual)
-        every = EVERY_IN_DOUBT if doubted else EVERY
+        every = (
+            EVERY_IN_DOUBT
+            if doubted
+            else EVERY
+            if self.frames < YOUNG or self.fault or pace >= BRISK
+            else EVERY_AT_REST
+        )
         return [frame for frame in range(frames) if (self.frames + 1 + frame) % every == 0]
 
     def after(self, answers: Tensor, hearings: Tensor, usual: int | None) -> Standing:

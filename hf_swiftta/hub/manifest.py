@@ -67,6 +67,7 @@ class CourseRecord(Record):
     stale: _Count
     settled: bool
     rollbacks: _Count
+    credit: _Gap
 
 
 class StandingRecord(Record):

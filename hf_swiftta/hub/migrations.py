@@ -34,17 +34,19 @@ def _manifest_1(data: dict[str, Any]) -> None:
     """The new stages are on, as in a new wrapper. They do nothing until a calibration has measured their source."""
     default = data["config"]["preset"] == "default"
     data["config"] |= {"exposure": default, "recentre": default and data["base"]["task"] == CLASSIFICATION}
+    data["config"]["budget"] = 2.0
     data["calibration"] |= {"score": None, "answer": None}
     for expert in data["experts"]:
         expert |= {"shallow": False, "score": None, "offset": None}
+        expert["course"]["credit"] = 0.0
         expert["standing"] = {"frames": 0, "fault": None, "only_answer": None}
 
 
 def _undo_1(data: dict[str, Any]) -> None:
-    del data["route"], data["config"]["exposure"], data["config"]["recentre"]
+    del data["route"], data["config"]["exposure"], data["config"]["recentre"], data["config"]["budget"]
     del data["calibration"]["score"], data["calibration"]["answer"], data["calibration"]["few_scenes"]
     for expert in data["experts"]:
-        del expert["shallow"], expert["score"], expert["offset"], expert["standing"]
+        del expert["shallow"], expert["score"], expert["offset"], expert["standing"], expert["course"]["credit"]
 
 
 def _tensors_1(tensors: Tensors, network: Network, manifest: Any) -> None:
@@ -68,6 +70,8 @@ def _resume_1(tensors: Tensors, network: Network, manifest: Any) -> None:
     tensors["router.scores"] = torch.zeros(0)
     for expert in manifest.experts:
         tensors |= {f"standing.{expert.id}.{name}": getattr(Standing(), name) for name in ("hearings", "answers")}
+    for name in [name for name in tensors if name.endswith(".pending_images")]:
+        tensors[name.replace("_images", "_passes")] = tensors[name].clone()
     for index in range(len(manifest.streams) if manifest.config["cfa"] == "filter" else 0):
         beliefs, evidence = tensors[f"contexts.{index}"].view(len(STAY), -1).split([network.outputs, 1], dim=1)
         verdict = (beliefs * evidence.softmax(0)).sum(0)

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from ...hub.disk import write_atomically
 from ...media.images import load_image
+from ..costs import Yardstick
 from ..datasets.acdc import Frame, Route
 from ..methods.base import Method
 from ..runner import Runner
@@ -63,6 +64,7 @@ class Job:
         runner: Runner,
         progress: tqdm,
         save_every: float,
+        plain: Yardstick | None,
     ) -> None:
         tally, saved = self.tally(), time.monotonic()
         if tally.position:
@@ -73,7 +75,8 @@ class Job:
             return torch.from_numpy(np.array(masks[index]["label"])).long()
 
         images = (load_image(pictures[index]["image"]) for index in self.route.frames[tally.position :])
-        for batch in runner.run(method, images, progress):
+        for batch in runner.run(method, images, progress, plain):
+            tally.time(batch, plain)
             tally.score(batch, self.route, frames, truth)
             if tally.position == len(self.route.frames) or time.monotonic() - saved >= save_every:
                 self.checkpoint(method, tally)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...hub.card import table
+from ..costs import stream_costs
 from ..datasets.acdc import CLASSES, CONDITIONS, Frame, Route
 from ..scoring.metrics import mean_of, over_seeds, purity
 from ..scoring.miou import mean_iou
 from ..scoring.segmentation import Tally
+from .costs import COST_COLUMNS, cost_cells
 
 Record = Mapping[str, Any]
 
@@ -43,6 +45,7 @@ def record(outcome: Outcome, frames: Sequence[Frame]) -> Record:
         "experts_used": len(set(experts) - {0}),
         "purity": purity(experts, [frames[index].condition for index in route.frames]),
         "seconds_per_frame": float(tensors["seconds"]) / len(experts),
+        **stream_costs(*tensors.get("calls", (None, None))),
     }
 
 
@@ -83,11 +86,12 @@ def tables(records: Sequence[Record]) -> str:
             method,
             over_seeds(run["experts_used"] for run in own),
             *(f"{statistics.fmean(run[key] for run in own):.2f}" for key in ("purity", "seconds_per_frame")),
+            *cost_cells(own),
         ]
         for method, own in first.items()
     ]
     parts += [
         f"## Routing and cost: {settings[0]}",
-        table(["Method", "Experts used", "Purity", "Seconds a frame"], rows),
+        table(["Method", "Experts used", "Purity", "Seconds a frame", *COST_COLUMNS], rows),
     ]
     return "\n\n".join(parts)

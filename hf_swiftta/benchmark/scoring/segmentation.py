@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...tasks.segmentation import mask_at
-from ..costs import timed
+from ..costs import Yardstick, timed
 from ..datasets.acdc import CLASSES, CONDITIONS, Frame, Route
 from ..runner import Batch
 from .metrics import confusion
@@ -40,6 +40,7 @@ class Tally:
                 "experts": torch.zeros(len(route.frames), dtype=torch.long),
                 "position": torch.tensor(0),
                 "seconds": torch.tensor(0.0, dtype=torch.float64),
+                "calls": torch.full((2, len(route.frames)), torch.nan),  # the method's seconds, and a plain pass's
             }
         )
 
@@ -53,6 +54,13 @@ class Tally:
         spans[position * len(spans) // len(route.frames)] += counts
         self.tensors["experts"][position] = expert_id
         self.tensors["position"] += 1
+
+    def time(self, batch: Batch, plain: Yardstick | None) -> None:
+        """Before the batch is scored. With no `plain`, the method is the plain pass."""
+        own = batch.seconds / len(batch)
+        if "calls" in self.tensors:  # a run that is resumed may have begun without
+            times = torch.tensor([[own], [own if plain is None else plain.each[-1]]])
+            self.tensors["calls"][:, self.position : self.position + len(batch)] = times
 
     def score(self, batch: Batch, route: Route, frames: Sequence[Frame], truth: Callable[[int], Tensor]) -> None:
         """The route's next batch. `truth` gives a frame's mask by its index. Upsampling to it counts in the time."""
@@ -72,4 +80,5 @@ class Tally:
         for index in route.frames:
             tally.add(route, frames[index], self.tensors["spans"][index], 0)
         tally.tensors["seconds"] += self.tensors["seconds"] * len(route.frames) / len(frames)
+        tally.tensors["calls"].fill_(1)
         return Tally(self.tensors | tally.tensors)
