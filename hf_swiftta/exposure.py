@@ -21,7 +21,7 @@ SAMPLED_SIDE = 64  # a range is read from about this many pixels each way
 RAREST, FAINTEST = 0.02, 0.6  # clean frames have at least the range of this centile, or this share of the median's
 FAINTEST_FOG = 0.35  # that share, for a model that does better on fog as it is than with the veil taken away
 BEGINS, COMPLETE = 0.9, 0.7  # the correction fades in between these shares of that range
-WIDEST, MOST_GAIN, LEAST_GAMMA = 0.92, 64, 0.4
+WIDEST, MOST_GAIN, LEAST_GAMMA = 0.92, 64.0, 0.4
 WHITE_BALANCE = 0.3  # of the way to the clean frames' mean colour. The rest of a cast is likelier to be content
 
 
@@ -61,7 +61,7 @@ class Exposure:
         reached = (high - low) / self.least
         if self.peak is not None:
             reached = torch.where(self.peak > 0, torch.minimum(reached, high / self.peak), reached)
-        return ((BEGINS - reached) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0, 1)
+        return ((BEGINS - reached) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0.0, 1.0)
 
     def __call__(self, pixels: Tensor, strength: Tensor, on_host: Tensor | None = None) -> Tensor:
         """The frames, corrected so fully. At 0, no bit changes. `on_host` is `strength`, if it has been fetched."""
@@ -88,7 +88,7 @@ class Exposure:
     def _lift(self, frames: Tensor) -> Tensor:
         """The gain that restores the range or the brightness, whichever is more; then a gamma for what is missing."""
         colour, own = self.colour.clamp_min(0.01)[None, :, None], sample(frames)
-        cast = _shares(colour) / _shares(own.mean(2, keepdim=True).clamp_min(0) + 0.005)
+        cast = _shares(colour) / _shares(own.mean(2, keepdim=True).clamp_min(0.0) + 0.005)
         balance, level = cast**WHITE_BALANCE, colour.mean().clamp(max=0.99)
         own = own * balance
         low, high = _ends(own)[..., None, None]
@@ -98,10 +98,12 @@ class Exposure:
         margin = (1 - WIDEST) / 2
         shift = (level - gain * mean).maximum(margin - gain * low).minimum(1 - margin - gain * high)
         reached = (gain * own + shift).clamp(0.001, 0.999).mean((1, 2), keepdim=True)
-        gamma = (level.log() / reached.log()).clamp(LEAST_GAMMA, 1)
+        gamma = (level.log() / reached.log()).clamp(LEAST_GAMMA, 1.0)
         # The veil that is taken away has the frame's own colour. A grey one would leave that to be amplified.
         shifts = shift + gain * low * (1 - _shares(own.mean(2, keepdim=True).clamp_min(1e-6)))
-        return (((gain * balance)[..., None] * frames + shifts[..., None]).clamp(0, 1).log() * gamma[..., None]).exp()
+        return (
+            ((gain * balance)[..., None] * frames + shifts[..., None]).clamp(0.0, 1.0).log() * gamma[..., None]
+        ).exp()
 
 
 def _unchanged(pixels: Tensor, strength: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -55,6 +54,13 @@ class Prepared(NamedTuple):
     def checked(self) -> Batch:
         self.screen.check(self.screen.readings.cpu())
         return self.inputs
+
+
+class Hook(NamedTuple):
+    """A part of an expert that no weights can hold."""
+
+    does: str
+    field: str | None  # of the config, which turns it off
 
 
 def server_of(wrapper: Any) -> Server:
@@ -300,34 +306,21 @@ class Server:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def export(self, model: nn.Module, expert_id: int) -> nn.Module:
-        state = self.keeper.state
-        edits = self.engine.fold(state.calibrated(), state.bank.get(expert_id))
-        exported = edited_copy(unwrapped(model, adapters=False), edits)
-        if hooked := sum(isinstance(edit, Shift) for edit in edits):
-            warnings.warn(
-                f"Expert {expert_id} shifts features at {hooked} layers that have no plain bias to hold that. This "
-                "copy does it in hooks, which save_pretrained leaves out.",
-                stacklevel=5,
-            )
-        exposure = state.calibrated().exposure
-        if exposure and self.engine.settings.exposure and state.bank.domains.lifted(expert_id):
-            change_pixels(exported, exposure.correct)
-            warnings.warn(
-                f"Expert {expert_id} serves dark or faint frames, each of which is first corrected. No weights can do "
-                "that, so this copy does it in a hook, which save_pretrained leaves out. For an expert that is "
-                "weights alone, learn the bank with exposure=False.",
-                stacklevel=5,
-            )
-        if image_filter := self.engine.filter_of(state.calibrated(), state.bank.get(expert_id)):
-            change_pixels(exported, image_filter)
-            warnings.warn(
-                f"Expert {expert_id} filters each image first. No weights can do that, so this copy does it in a hook, "
-                "which save_pretrained leaves out. For an expert that is weights alone, learn the bank with "
-                "equaliser=False.",
-                stacklevel=5,
-            )
-        return exported.requires_grad_()
+    def folded(self, model: nn.Module, expert_id: int) -> tuple[Any, list[Hook]]:
+        """A copy of the model with an expert in it, and what that copy does in hooks."""
+        engine, state = self.snapshot()
+        calibration, expert, hooks = state.calibrated(), state.bank.get(expert_id), []
+        edits = engine.fold(calibration, expert)
+        folded = edited_copy(unwrapped(model, adapters=False), edits)
+        if shifts := sum(isinstance(edit, Shift) for edit in edits):
+            hooks.append(Hook(f"shifts features at {shifts} layers that have no plain bias", None))
+        if (exposure := engine.exposure(calibration)) and state.bank.domains.lifted(expert_id):
+            change_pixels(folded, exposure.correct)
+            hooks.append(Hook("serves dark or faint frames, each of which is first corrected", "exposure"))
+        if image_filter := engine.filter_of(calibration, expert):
+            change_pixels(folded, image_filter)
+            hooks.append(Hook("filters each image first", "equaliser"))
+        return folded.requires_grad_(), hooks
 
 
 def _streams(stream: Streams, images: int) -> list[str]:

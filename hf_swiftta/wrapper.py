@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -335,7 +336,15 @@ class SwiTTAWrapper(nn.Module):
 
         What acts on pixels, the exposure of dark frames and a detector's equaliser, is a hook, which is not saved.
         """
-        return self._server.export(self.model, expert_id)
+        folded, hooks = self._server.folded(self.model, expert_id)
+        for does, field in hooks:
+            advice = f" For an expert that is weights alone, learn the bank with {field}=False." if field else ""
+            warnings.warn(
+                f"Expert {expert_id} {does}. No weights can do that, so this copy does it in a hook, which "
+                f"save_pretrained leaves out.{advice}",
+                stacklevel=2,
+            )
+        return folded
 
     def export_frozen(self) -> nn.Module:
         """A copy of the model with the router and every expert inside, made of tensor operations alone.

@@ -13,7 +13,7 @@ LAYERS = (
     "cli",
     "benchmark",
     "wrapper",
-    "evaluation hub summary",
+    "evaluation hub portable summary",
     "serving",
     "state calibration assembly replica",
     "frozen",

@@ -20,7 +20,7 @@ from ..media.sources import is_url, shown
 from ..routing.router import SOURCE
 from ..tasks.detection import THRESHOLD
 from ..wrapper import SwiTTAWrapper
-from . import evaluate, inspecting, models, run
+from . import evaluate, export, inspecting, models, run
 from .terminal import printable
 
 
@@ -132,6 +132,18 @@ def parser() -> argparse.ArgumentParser:
         help="such as target_modules=norm1",
     )
     sub.set_defaults(act=inspecting.run)
+
+    sub = command("export", "write a bank as a checked ONNX file, or one expert as a transformers folder", hub)
+    add = sub.add_argument
+    add("model", metavar="BANK", help="a Hub id or a folder")
+    add("-o", "--output", type=Path, required=True, help="a folder")
+    add("--expert", type=positive, metavar="ID", help="fold this expert into the base model, with no router")
+    add("--check", metavar="IMAGES", help=f"also check on the first {export.MOST_CHECKED} frames of a folder or video")
+    add("--size", nargs=2, type=positive, metavar=("H", "W"), help="resize images to this, not to the bank's size")
+    add("--base-model", help="take the base model from this Hub id or folder")
+    add("--set", action="append", type=field_value, default=[], metavar="FIELD=VALUE", help="such as exposure=false")
+    add("--overwrite", action="store_true", help="replace files of the same names in --output")
+    sub.set_defaults(act=export.run)
 
     sub = command("push", "upload a bank's own files to the Hub, in one commit", hub)
     add = sub.add_argument

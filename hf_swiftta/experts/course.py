@@ -1,4 +1,4 @@
-"""The course of an expert's learning: its pace, and when it settles, wakes or is rolled back. All that it sees is the gap."""
+"""The course of an expert's learning: its pace, settling, waking and rolling back. All that it sees is the gap."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Course:
         return replace(self, credit=credit - (spent := wanted and credit >= 1)), spent
 
     def after(self, gap: float, images: int, passes: int, settings: Settings) -> tuple[Course, Action]:
-        """The course once `images` more, `passes` of them with a gradient, have shown `gap`; and what to do with the deltas.
+        """The course once `images` more have shown `gap`, `passes` with a gradient; and what to do with the deltas.
 
         If the gap grows while the expert is settled, its domain has moved. If it grows while the
         expert learns, either may be at fault, so the expert goes back to its best state and measures

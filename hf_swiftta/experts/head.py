@@ -65,7 +65,8 @@ class Recentring:
 
     def attach(self, taps: Taps, biases: Tensor) -> Callable[[Tensor], Tensor]:
         """Take a row of `biases` from each image's features. Given the logits, the result reads them as they were."""
-        head, seen = self.network.head, dict[Point, Tensor]()
+        head = self.network.head
+        seen: dict[Point, Tensor] = {}
 
         def tap(point: Point, bias: Tensor, hidden: Tensor) -> Tensor:
             seen[point] = point.tokens(hidden.detach(), bias.shape[0]).float().mean(1)

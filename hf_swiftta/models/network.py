@@ -97,7 +97,8 @@ class Network:
 
     def up_to(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
         """The tensor at a point, from a pass that goes no further."""
-        taps, seen = Taps(), list[Tensor]()
+        taps = Taps()
+        seen: list[Tensor] = []
 
         def stop(hidden: Tensor) -> None:
             seen.append(hidden)

@@ -1,0 +1,1 @@
+"""What has been learnt, in files that need none of this package."""

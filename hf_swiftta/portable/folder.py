@@ -1,0 +1,22 @@
+"""One expert as an ordinary transformers folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from torch import nn
+
+from ..serving import Server
+
+
+def write(server: Server, model: nn.Module, expert_id: int, folder: Path) -> None:
+    """Refuses an expert that is more than weights, since the folder would answer otherwise than the bank."""
+    folded, hooks = server.folded(model, expert_id)
+    if hooks:
+        advice = "".join(f", or learn the bank with {hook.field}=False" for hook in hooks[:1] if hook.field)
+        raise ValueError(
+            f"Expert {expert_id} {hooks[0].does}. No weights can do that, so a transformers folder would answer "
+            f"otherwise. Leave out --expert, for an ONNX file that holds it all{advice}."
+        )
+    merged = folded.merge_and_unload() if hasattr(folded, "merge_and_unload") else folded  # a PEFT adapter
+    merged.save_pretrained(folder)

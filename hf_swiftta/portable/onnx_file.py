@@ -1,0 +1,122 @@
+"""A frozen bank as an ONNX file, which is held against the wrapper under ONNX Runtime."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnxruntime
+import onnxscript  # noqa: F401  torch's exporter needs it, and would say so only after the model has loaded
+import torch
+from torch import Tensor, nn
+
+from ..routing.router import SOURCE, place
+from ..serving import Server
+from .probes import Probes
+
+OUTPUTS = ("logits", "expert_ids", "novel", "pred_boxes")
+TOLERANCE = 1e-3
+_CENTROIDS = "bank.domains.centroids"
+
+
+class Checked(NamedTuple):
+    images: int
+    experts: int
+    difference: float
+
+
+def write(server: Server, probes: Probes, frames: Sequence[Tensor], path: Path) -> Checked:
+    """`frames` are pixels of the user's own, to check on too."""
+    outputs = OUTPUTS[: 3 + server.engine.network.findings.form.boxes]
+    convert(server.export_frozen(), probes.scenes(2), outputs, path)
+    return check(server, probes, frames, path)
+
+
+def convert(model: nn.Module, example: Tensor, outputs: Sequence[str], path: Path) -> None:
+    """For any batch size. Weights past ONNX's 2 GB go in a file beside it."""
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                model,
+                (example,),
+                input_names=["pixel_values"],
+                output_names=outputs,
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ValueError(f"torch cannot export this model to ONNX: {error.__cause__ or error!s:.600}") from error
+    assert program is not None
+    # The exporter notes each node's stack trace, with this machine's paths.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    program.save(path)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own workings."""
+    logging.disable(max(level := logging.root.manager.disable, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def check(server: Server, probes: Probes, frames: Sequence[Tensor], path: Path) -> Checked:
+    """First the file as it is. Made-up images reach few experts, so each centroid is then moved onto one, in both."""
+    server, odd = server.fork(), probes.odd()
+    server.keeper.shared_mode = "frozen"
+    results = _compared(server, _session(path, {}), [odd, odd[:1], *(frame[None] for frame in frames)])
+
+    engine, state = server.snapshot()
+    scenes = probes.scenes(len(state.bank.experts)).split(1)
+    with torch.no_grad():
+        seen = [engine.frames(state.calibrated(), {"pixel_values": scene}) for scene in scenes]
+        descriptors = torch.cat([engine.describer(own.inputs) for own in seen])
+    points = place(engine.router(state.calibrated()).space, descriptors, torch.tensor([own.lifted[0] for own in seen]))
+    centroids = torch.cat([state.bank.domains.centroids[:1], points])
+    server.change_bank(lambda bank: replace(bank, domains=replace(bank.domains, centroids=centroids)))
+    moved = {_CENTROIDS: onnxruntime.OrtValue.ortvalue_from_numpy(centroids.numpy())}
+    results += _compared(server, _session(path, moved), scenes)
+
+    served = [i for ids, _ in results for i in ids]
+    return Checked(len(served), len(set(served) - {SOURCE}), max(difference for _, difference in results))
+
+
+def _session(path: Path, replaced: dict[str, onnxruntime.OrtValue]) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    for name, value in replaced.items():
+        options.add_initializer(name, value)
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _compared(
+    server: Server, session: onnxruntime.InferenceSession, batches: Sequence[Tensor]
+) -> list[tuple[list[int], float]]:
+    """Each batch's experts, and the largest difference in its outputs. Raises if the two disagree."""
+    results = []
+    for pixels in batches:
+        own = server.call({"pixel_values": pixels}, None)
+        logits, ids, novel, *boxes = map(torch.from_numpy, session.run(None, {"pixel_values": pixels.numpy()}))
+        if not (ids.equal(own.expert_ids) and novel.equal(own.novel)):
+            raise ValueError(
+                f"The ONNX file failed its check: it chose the experts {ids.tolist()}, with novel {novel.tolist()}, "
+                f"and the wrapper {own.expert_ids.tolist()}, with {own.novel.tolist()}. Nothing was written."
+            )
+        pairs = zip((logits, *boxes), (own.frame_logits, own.pred_boxes), strict=False)
+        difference = float(torch.stack([(theirs - ours).abs().max() for theirs, ours in pairs]).max())
+        if not difference <= TOLERANCE:
+            raise ValueError(
+                f"The ONNX file failed its check: with the experts {ids.tolist()}, its outputs differ from the "
+                f"wrapper's by {difference:.2g}, and {TOLERANCE} is allowed. Nothing was written."
+            )
+        results.append((ids.tolist(), difference))
+    return results
