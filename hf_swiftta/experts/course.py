@@ -12,6 +12,7 @@ PROGRESS = 0.95  # a level below this share of the best is progress
 WAKING, REVERTING, MARGIN = 1.3, 2.0, 0.05  # a level has grown once it is over so many times the best, plus MARGIN
 PATIENCE = 256  # images with no progress, after which an expert settles
 SMALL_GAP, SLOWEST = 0.1, 1 / 16  # the level at which the pace falls from `settle_after` on, and the pace that settles
+STEEPNESS = 4  # of that fall. Early passes serve more frames, so they are not spread thin
 # In plain passes: what a frame costs with no backward pass, and what one adds. Both are rounded up.
 FORWARD, BACKWARD = 1.1, 0.9
 MOST_CREDIT = 16  # backward passes that an expert can save up, as over the frames of a video that show nothing new
@@ -41,7 +42,7 @@ class Course:
     def _worth(self, settings: Settings) -> float:
         if not 0 < settings.settle_after <= self.age:
             return 1.0
-        return min(1.0, (self.level / SMALL_GAP * settings.settle_after / self.age) ** 2)
+        return min(1.0, (self.level / SMALL_GAP * settings.settle_after / self.age) ** STEEPNESS)
 
     def spending(self, lesson: int | None, settings: Settings) -> tuple[Course, bool]:
         """After one more frame, which is the expert's `lesson`-th or teaches nothing: whether it takes a gradient."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..hooks import Arguments, Taps
 from ..media.processors import output_size
 from .calling import Caller
+from .head import is_plain
 from .network import Findings, Network
 from .norms import Norm
 from .points import Point
@@ -41,10 +42,11 @@ class ViT(Network):
         )
         # A subclass may read more than the class token.
         alone = type(self.model).__name__ == architecture and len(self.head.points) == 1
-        self.tail = (encoder.layers[-1].attention.o_proj, encoder.layers[-1].mlp) if alone else ()
+        self.last: Any = encoder.layers[-1] if alone else None
 
     def shortcut_modules(self) -> list[nn.Module]:
-        return [*self.prompted_blocks, *self.tail, self.final_norm]
+        tail = (self.last.attention, self.last.attention.o_proj, self.last.mlp) if self.last else ()
+        return [*self.prompted_blocks, *tail, self.final_norm]
 
     def check_size(self, height: int, width: int, processor: Any) -> None:
         """Any size would run, with interpolated positions. One that nothing asked for is likelier to be a mistake."""
@@ -80,9 +82,22 @@ class ViT(Network):
         return hidden
 
     def speed_up(self, taps: Taps) -> None:
-        """What follows the last attention need only see the class token, and is broadcast over the unread rest."""
-        for module in self.tail:
-            taps.before[module].append(_class_token)
+        """The last block need only answer for the class token. That answer is broadcast over the unread rest."""
+        if self.last is None:
+            return
+        attention = self.last.attention
+        attended: dict[str, Tensor] = {}
+
+        def attend(arguments: Arguments) -> Arguments:
+            attended["class"] = _attended(attention, *arguments[:2])
+            return (arguments[0][:, :1], None)  # the module runs on next to nothing, and its result is replaced
+
+        taps.before[self.last.mlp].append(_class_token)
+        if is_plain(attention.k_proj) and is_plain(attention.v_proj):
+            taps.before[attention].append(attend)
+            taps.before[attention.o_proj].append(lambda _: (attended["class"],))
+        else:
+            taps.before[attention.o_proj].append(_class_token)
 
     def watch(self, taps: Taps, images: int) -> Callable[[], Tensor]:
         """The tokens that the head reads, before the final norm's weight and bias."""
@@ -100,6 +115,19 @@ class ViT(Network):
     def prototypes(self) -> Tensor:
         slopes = super().prototypes()
         return slopes * self.final_norm.weight.float().repeat(len(self.head.points)) if self.reads_tokens else slopes
+
+
+def _attended(attention: Any, tokens: Tensor, mask: Any = None) -> Tensor:
+    """What the class token gathers, (images, 1, C). For one query it is cheaper to project that than the tokens."""
+    heads = (-1, attention.head_dim)
+    queries = attention.q_proj(tokens[:, 0]).unflatten(1, heads) * attention.scaling
+    # The keys' bias would add the same to every score.
+    scores = torch.einsum("nhd,hdc->nhc", queries, attention.k_proj.weight.unflatten(0, heads)) @ tokens.mT
+    if isinstance(mask, Tensor):
+        scores = scores + mask[:, 0, :1] if mask.is_floating_point() else scores.where(mask[:, 0, :1], -torch.inf)
+    mixed = scores.softmax(2, dtype=torch.float32).to(tokens.dtype) @ tokens
+    values = torch.einsum("nhc,hdc->nhd", mixed, attention.v_proj.weight.unflatten(0, heads)).flatten(1)[:, None]
+    return values if attention.v_proj.bias is None else values + attention.v_proj.bias.to(values.dtype)
 
 
 def _class_token(arguments: Arguments) -> Arguments:
