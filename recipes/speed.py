@@ -1,6 +1,7 @@
 """What TENT and the wrapper cost, in plain forward passes of the same model, interleaved in one run.
 
 accelerate launch recipes/speed.py
+accelerate launch recipes/speed.py --cases frozen-32 --onnx --batch-sizes 1 16
 accelerate launch recipes/speed.py --models SEGFORMER --size 540 960 --batch-sizes 1 --checkpointing
 """
 
@@ -18,7 +19,7 @@ from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.arguments import positive
 from hf_swiftta.benchmark import launch
 from hf_swiftta.benchmark.costs import peak_memory
-from hf_swiftta.benchmark.studies.workloads import CASES, Workloads
+from hf_swiftta.benchmark.studies.workloads import CASES, ONNX_CASES, Workloads
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.processors import output_size
 from hf_swiftta.tasks import DETECTION
@@ -34,6 +35,9 @@ def parse() -> argparse.Namespace:
     add("--size", nargs=2, type=positive, metavar=("H", "W"), help="default: each processor's")
     add("--batch-sizes", nargs="+", type=positive, default=[1, 16, 64])
     add("--cases", nargs="+", choices=CASES, default=CASES, help="beside the plain forward (default: all)")
+    add(
+        "--onnx", action="store_true", help="also 32 experts under ONNX Runtime on the CPU, against the base's own file"
+    )
     add("--repeats", type=positive, default=5)
     add("--checkpointing", action="store_true", help="in a transformer's learning: less memory, more time")
     add("--memory", type=float, default=12, metavar="GB", help="skip batches that would need more (default: 12)")
@@ -42,7 +46,7 @@ def parse() -> argparse.Namespace:
 
 def measure(work: Workloads, batch_size: int, args: argparse.Namespace, state: Accelerator) -> tuple[list[list], int]:
     """A row a case, and the highest peak of memory."""
-    calls = {name: work.case(name) for name in ("plain", *args.cases)}
+    calls = {name: work.case(name) for name in ("plain", *args.cases, *ONNX_CASES * args.onnx)}
     seconds: dict[str, list[float]] = defaultdict(list)
     peaks = dict.fromkeys(calls, 0)
     for repeat in range(-1, args.repeats):  # the first round warms up, on a few images
@@ -63,7 +67,8 @@ def measure(work: Workloads, batch_size: int, args: argparse.Namespace, state: A
         return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-"
 
     medians = {name: f"{statistics.median(times):.4f}" for name, times in seconds.items()}
-    rows = [[batch_size, n, medians[n], ratio(n, "plain"), ratio(n, "tent"), f"{peaks[n] / 1e9:.1f}"] for n in calls]
+    plain = {name: "onnx-plain" if name in ONNX_CASES else "plain" for name in calls}
+    rows = [[batch_size, n, medians[n], ratio(n, plain[n]), ratio(n, "tent"), f"{peaks[n] / 1e9:.1f}"] for n in calls]
     return rows, max(peaks.values())
 
 

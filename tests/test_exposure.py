@@ -25,7 +25,7 @@ def normalised(x):
 
 def exposed(x, source=None):
     exposure = Exposure.fit(sample(normalised(photos(60, 1) if source is None else source)), ENDS)
-    pixels, strength = exposure(normalised(x), torch.zeros(len(x), dtype=torch.bool))
+    pixels = exposure(normalised(x), strength := exposure.strength(normalised(x)))
     return (pixels - ENDS[0, :, None, None]) / (ENDS[1] - ENDS[0])[:, None, None], strength
 
 
@@ -77,7 +77,7 @@ def test_an_empty_view_of_a_fixed_camera_is_brightened_and_not_stretched():
 def test_the_correction_fades_in_and_leaves_clean_frames_bit_for_bit():
     x = photos(40)
     exposure = Exposure.fit(sample(x), None)
-    assert exposure(x, torch.zeros(40, dtype=torch.bool))[0] is x
+    assert exposure.correct(x) is x
     _, strength = exposed(x[:1] * torch.linspace(1, 0.1, 60)[:, None, None, None])
     assert strength[0] == 0 and strength[-1] == 1 and 0 <= strength.diff().min() <= strength.diff().max() < 0.3
 

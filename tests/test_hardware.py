@@ -26,7 +26,7 @@ def test_frozen_serving_compiles_once_whatever_the_routes(kind, device):
         assert torch.equal(out.expert_ids, expected.expert_ids) and out.expert_ids.any()
         torch.testing.assert_close(out.logits, expected.logits, atol=1e-4, rtol=1e-4)
         counts.add(len(graphs))
-    assert len(counts) == 1 and len(graphs) <= 3 and max(graphs) > 30
+    assert len(counts) == 1 and len(graphs) == 1 and max(graphs) > 30
 
 
 def test_a_compiled_wrapper_still_learns():

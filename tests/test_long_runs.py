@@ -14,7 +14,7 @@ from hf_swiftta.experts.course import Course
 def follow(course, gaps, **fields):
     actions = []
     for gap in gaps:
-        course, action = course.after(gap, 16, Settings(**fields))
+        course, action = course.after(gap, 16, 16, Settings(**fields))
         actions.append(action)
     return course, actions
 

@@ -73,7 +73,7 @@ def check(server: Server, probes: Probes, frames: Sequence[Tensor], path: Path) 
     """First the file as it is. Made-up images reach few experts, so each centroid is then moved onto one, in both."""
     server, odd = server.fork(), probes.odd()
     server.keeper.shared_mode = "frozen"
-    results = _compared(server, _session(path, {}), [odd, odd[:1], *(frame[None] for frame in frames)])
+    results = _compared(server, session_of(path, {}), [odd, odd[:1], *(frame[None] for frame in frames)])
 
     engine, state = server.snapshot()
     scenes = probes.scenes(len(state.bank.experts)).split(1)
@@ -84,13 +84,13 @@ def check(server: Server, probes: Probes, frames: Sequence[Tensor], path: Path) 
     centroids = torch.cat([state.bank.domains.centroids[:1], points])
     server.change_bank(lambda bank: replace(bank, domains=replace(bank.domains, centroids=centroids)))
     moved = {_CENTROIDS: onnxruntime.OrtValue.ortvalue_from_numpy(centroids.numpy())}
-    results += _compared(server, _session(path, moved), scenes)
+    results += _compared(server, session_of(path, moved), scenes)
 
     served = [i for ids, _ in results for i in ids]
     return Checked(len(served), len(set(served) - {SOURCE}), max(difference for _, difference in results))
 
 
-def _session(path: Path, replaced: dict[str, onnxruntime.OrtValue]) -> onnxruntime.InferenceSession:
+def session_of(path: Path, replaced: dict[str, onnxruntime.OrtValue]) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
     for name, value in replaced.items():

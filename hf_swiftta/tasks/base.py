@@ -108,8 +108,8 @@ class Task(ABC):
         return SwiTTAOutput(
             logits=own.clone() if in_context is None else in_context.to(own.device).view(own.shape),
             frame_logits=own,
-            expert_ids=torch.tensor([route.expert_id for route in routes], device=own.device),
-            novel=torch.tensor([route.novel for route in routes], device=own.device),
+            expert_ids=torch.tensor([route.expert_id for route in routes]).to(own.device),
+            novel=torch.tensor([route.novel for route in routes]).to(own.device),
         )
 
     def logits_of(self, output: SwiTTAOutput) -> tuple[Tensor, Tensor]:

@@ -1,22 +1,22 @@
 """The cases that `recipes/speed.py` times.
 
-Time does not depend on what an image shows. So a domain is a tiled pattern, and a bank is put
-together in the state to be timed, not learnt. Every call checks that it did the work that it stands for.
+Time does not depend on what an image shows. So a domain is a tiled pattern, which is shown until the router has
+founded its expert. Every call checks that it did the work that it stands for.
 """
 
 from __future__ import annotations
 
 import copy
+import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...config import SwiTTAConfig
 from ...experts.bank import Bank
-from ...experts.course import SMOOTHING_IMAGES, Course
-from ...routing.router import Domains, memory, place
 from ...serving import server_of
 from ...state import State
 from ...tasks import CLASSIFICATION
@@ -26,79 +26,106 @@ from ..methods.tent import Tent
 
 #: The number is how many experts the bank holds. A batch's images are spread over all of them.
 CASES = ("tent", "learning-1", "learning-32", "settled-32", "frozen-1", "frozen-32")
-MOST_EXPERTS = 32
-_SETTLED = Course(measured=SMOOTHING_IMAGES, best=1e9, settled=True)
+ONNX_CASES = ("onnx-plain", "onnx-32")
+MOST_EXPERTS, MOST_PATTERNS, MOST_SCENES = 32, 128, 12
 
 
 class Workloads:
     def __init__(self, base: SwiTTAWrapper, size: tuple[int, int], checkpointing: bool = False) -> None:
-        self.base, self.size, self.generator = base, size, torch.Generator().manual_seed(0)
+        self.base, self.size, self.generator, self.shown = base, size, torch.Generator().manual_seed(0), 0
         engine = server_of(base).engine
-        has_blocks = checkpointing and engine.targets.blocks(engine.network)
-        self.config = SwiTTAConfig(checkpointing=True if has_blocks else None)
-        tiles = torch.randn(MOST_EXPERTS, 3, 4, 4, generator=self.generator)
-        self.tiles = tiles - tiles.mean(1, keepdim=True)  # of even brightness, or all its images would be one scene
-        self.shown = 0
+        self.checkpointing = True if checkpointing and engine.targets.blocks(engine.network) else None
         if not base.is_calibrated:
-            count = engine.task.advised_images
-            base.calibrate(self._images([0], 0) for _ in range(count))
-        self.calibration = server_of(base).keeper.state.calibrated()
-        examples = (self._images([domain], 1) for domain in range(MOST_EXPERTS))
-        with torch.no_grad():
-            described = [engine.describer({"pixel_values": pixels}) for pixels in examples]
-        router = engine.router(self.calibration)
-        self.centroids = place(router.space, torch.cat(described), torch.zeros(MOST_EXPERTS))
+            base.calibrate(self._images(torch.zeros(1, 3, 4, 4)) for _ in range(engine.task.advised_images))
+        self.tiles: list[Tensor] = []
+        self.states = [server_of(base).keeper.state]  # with no expert, with one, and so on
+        self._calls: dict[str, Callable[[Tensor], Tensor]] = {}
 
-    def _noise(self, count: int) -> Tensor:
-        return 0.05 * torch.randn(count, 3, *self.size, generator=self.generator)
-
-    def _images(self, domains: list[int], strength: float | Tensor) -> Tensor:
-        height, width = self.size
-        tiled = self.tiles[domains].repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
+    def _images(self, tiles: Tensor) -> Tensor:
+        (height, width), count = self.size, len(tiles)
+        tiled = tiles.repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
         # Each is a scene of its own, with too much contrast for the exposure and too much structure for noise.
-        coarse = torch.randn(len(domains), 1, 16, 16, generator=self.generator)
+        coarse = torch.randn(count, 1, 16, 16, generator=self.generator)
         scene = 0.8 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
-        return (scene + strength * tiled + self._noise(len(domains))).to(self.base.device)
+        return (scene + tiled + 0.05 * torch.randn(tiled.shape, generator=self.generator)).to(self.base.device)
+
+    def _wrapper(self, state: State, **fields: Any) -> SwiTTAWrapper:
+        model = SwiTTAWrapper(self.base.model, SwiTTAConfig(**fields), image_processor=self.base.image_processor)
+        server_of(model).keeper.commit(lambda _: state)
+        return model
+
+    def _learnt(self, experts: int) -> State:
+        """A pattern that the router takes for one it knows is passed over."""
+        for _ in range(MOST_PATTERNS):
+            if len(self.tiles) >= experts:
+                return self.states[experts]
+            model, tile = self._wrapper(self.states[-1], budget=1), torch.randn(3, 4, 4, generator=self.generator)
+            tile -= tile.mean(0)  # of even brightness, or all its images would be one scene
+            for _ in range(MOST_SCENES):
+                served = int(model(self._images(tile[None])).expert_ids)
+                if len(model.experts) == len(self.states) and served == model.experts[-1].id:
+                    self.tiles.append(tile)
+                    self.states.append(server_of(model).keeper.state)
+                    break
+        raise ValueError(f"The router founded only {len(self.tiles)} experts on {MOST_PATTERNS} patterns.")
 
     def batch(self, case: str, size: int) -> Tensor:
         self.shown += size
-        strength = 1 + 0.1 * torch.linspace(-1, 1, size)[:, None, None, None]
-        return self._images([(self.shown + row) % _experts_of(case) for row in range(size)], strength)
+        self._learnt(count := _experts_of(case))
+        return self._images(torch.stack([self.tiles[(self.shown + row) % count] for row in range(size)]))
 
     def case(self, name: str) -> Callable[[Tensor], Tensor]:
+        if name not in self._calls:
+            self._calls[name] = self._made(name)
+        return self._calls[name]
+
+    def _made(self, name: str) -> Callable[[Tensor], Tensor]:
         if name == "plain":
             return Source.bare(self.base.model)
         if name == "tent":
             return Tent(copy.deepcopy(self.base.model), 1e-6, adam=self.base.task != CLASSIFICATION)
-        kind, count = name.partition("-")[0], _experts_of(name)
-        model = SwiTTAWrapper(self.base.model, self.config, image_processor=self.base.image_processor)
+        if name == "onnx-plain":
+            return self._under_onnx(name, Source.bare(self.base.model).model, ["logits"])
+        kind, state = name.partition("-")[0], self._learnt(_experts_of(name))
+        if kind == "onnx":
+            return self._under_onnx(name, self._wrapper(state).export_frozen(), ["logits", "expert_ids", "novel"])
+        # One learns from every frame. A settled one does all of that but the backward pass.
+        fields = {"settle_after": 0, "checkpointing": self.checkpointing} if kind == "learning" else {"budget": 1}
+        model = self._wrapper(state, **({} if server_of(self.base).engine.targets.statistics else fields))
         model.mode = "frozen" if kind == "frozen" else "adapt"
-        expert = replace(
-            server_of(model).engine.learner.new_expert(None), course=_SETTLED if kind == "settled" else Course()
-        )
-        width, centroids = self.centroids.shape[1], self.centroids[:count]
-        scatter = torch.randn(memory(width), width, generator=self.generator) / width**0.5
-        recent = centroids[torch.arange(len(scatter)) % count] + scatter
-        known = torch.cat([torch.zeros(1, width), centroids])
-        domains = Domains(
-            tuple(range(count + 1)), (100,) * (count + 1), known, recent, scatter.square().sum(1), count + 1
-        )
-        bank = Bank(domains, dict.fromkeys(range(1, count + 1), expert))
-        server_of(model).keeper.commit(lambda _: State(self.calibration, bank, {}))
+        server = server_of(model)
 
         def call(pixels: Tensor) -> Tensor:
-            before = sum(expert.images for expert in model.experts)
-            out = model(pixels)
-            taught = sum(expert.images for expert in model.experts) - before
-            if not out.expert_ids.all() or taught != (0 if kind == "frozen" else len(pixels)):
-                raise ValueError(f"{name}: not every image reached its expert, so the time would flatter it.")
-            # The router forgets this batch, so that the bank stays as it was put together.
-            experts = {i: server_of(model).keeper.state.bank.experts.get(i, expert) for i in bank.experts}
-            server_of(model).change_bank(lambda _: Bank(domains, experts))
+            before = server.keeper.state.bank.experts
+            out, after = model(pixels), server.keeper.state.bank.experts
+            taught = sum(e.images for e in after.values()) - sum(e.images for e in before.values())
+            _check(name, bool(out.expert_ids.all()) and taught == (0 if kind == "frozen" else len(pixels)))
+            if kind != "frozen":  # The router forgets this batch, so that the number of experts stays.
+                server.change_bank(lambda _: Bank(state.bank.domains, {i: after.get(i, before[i]) for i in before}))
             return out.logits
 
         return call
 
+    def _under_onnx(self, name: str, model: nn.Module, outputs: list[str]) -> Callable[[Tensor], Tensor]:
+        from ...portable import onnx_file  # needs the `onnx` extra
+
+        with tempfile.TemporaryDirectory() as scratch:
+            onnx_file.convert(model.cpu(), self.batch(name, 2).cpu(), outputs, path := Path(scratch, "model.onnx"))
+            session = onnx_file.session_of(path, {})
+
+        def call(pixels: Tensor) -> Tensor:
+            logits, *routes = session.run(None, {"pixel_values": pixels.cpu().numpy()})
+            _check(name, not routes or routes[0].all())
+            return torch.from_numpy(logits)
+
+        return call
+
+
+def _check(name: str, reached: bool) -> None:
+    if not reached:
+        raise ValueError(f"{name}: not every image reached its expert, so the time would flatter it.")
+
 
 def _experts_of(case: str) -> int:
-    return int(case.partition("-")[2] or 1)
+    count = case.partition("-")[2]
+    return int(count) if count.isdigit() else 1

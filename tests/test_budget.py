@@ -1,0 +1,114 @@
+"""Where backward passes are spent: the pace, the budget and the witness."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import calibrated, mixed, noisy, snapshot, tinted
+
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.config import Settings
+from hf_swiftta.experts.course import MOST_CREDIT, Course
+from hf_swiftta.experts.standing import Standing
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of images in each backward pass through the model."""
+    sizes, grad = [], torch.autograd.grad
+
+    def counted(loss, inputs, **more):
+        sizes.extend([len(inputs[0])] if isinstance(inputs, list) and inputs[0].ndim == 3 else [])
+        return grad(loss, inputs, **more)
+
+    monkeypatch.setattr(torch.autograd, "grad", counted)
+    return sizes
+
+
+def spent(course, lessons, **fields):
+    taken = []
+    for lesson in lessons:
+        course, graded = course.spending(lesson, Settings(**fields))
+        taken.append(graded)
+    return torch.tensor(taken)
+
+
+@pytest.mark.parametrize("budget", [1, 1.1, 1.13, 1.25, 1.5, 1.99, 2, 5])
+def test_no_start_of_a_stream_overspends_and_the_whole_of_it_spends_what_it_may(budget):
+    share, taken = min(1, max(0, (budget - 1.1) / 0.9)), spent(Course(), range(1000), budget=budget)
+    assert (taken.cumsum(0) <= share * torch.arange(1, 1001) + 1e-3).all() and taken.sum() >= 1000 * share - 1.001
+
+
+def test_repeats_save_up_for_new_scenes_but_not_without_end():
+    video = [frame // 10 if frame % 10 == 9 else None for frame in range(500)]
+    assert spent(Course(), video, budget=1.2).sum() == 50
+    assert spent(Course(), [None] * 5000 + [*range(40)], budget=1.11).sum() == MOST_CREDIT
+    assert not spent(Course(credit=MOST_CREDIT), range(40), budget=1).any()
+
+
+def test_the_pace_falls_with_age_and_rises_with_the_gap_and_takes_turns_among_cameras():
+    def pace(age, level):
+        return Course(age=age, level=level).pace(Settings(settle_after=50))
+
+    assert pace(49, 0) == 1 == pace(100, 0.2) and pace(100, 0.1) == pytest.approx(1 / 16) == pace(200, 0.2)
+    taken = spent(Course(age=60, level=0.1), range(1200), settle_after=50)
+    for cameras in (2, 3, 4):
+        assert (taken.view(-1, cameras).float().mean(0) - pace(60, 0.1)).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("kind", ["vit", "segformer"])
+def test_a_wrapper_keeps_to_its_budget_and_counts_every_lesson(kind, size, passes, no_witness):
+    model = calibrated(kind, router="single", budget=1.325, settle_after=0)
+    for batch in tinted(48).split(size):
+        model(batch)
+    expert = model._server.keeper.state.bank.get(1)
+    assert sum(passes) == 12 == expert.course.age and expert.images == 48 and expert.tensors["layer_norms"].any()
+    assert kind == "segformer" or expert.offset.scenes == 48 == expert.resume["tracked_images"]
+
+
+def test_with_no_backward_pass_the_rest_still_learns_and_more_budget_takes_up_the_deltas(passes, tmp_path):
+    model = calibrated(budget=1)
+    for seed in range(8):
+        model(noisy(16, seed))
+    expert = model._server.keeper.state.bank.get(1)
+    assert not passes and not expert.tensors["layer_norms"].any() and not expert.course.settled
+    assert expert.tensors["equaliser"].any() and expert.offset.mean.any()
+    model.save_pretrained(tmp_path)
+    SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model, budget=2)(noisy(16, 9))
+    assert passes == [16]
+
+
+@pytest.mark.parametrize("kind", ["vit", "segformer"])
+def test_by_default_an_expert_settles_on_a_steady_domain(kind, passes, no_witness):
+    model = calibrated(kind)
+    for seed in range(60):
+        model(noisy(16, seed))
+        if model.experts[0].settled:
+            break
+    expert, before = model.experts[0], sum(passes)
+    model(noisy(16, 99))
+    assert expert.settled and expert.gap < 0.5 * expert.first_gap and sum(passes) == before < 0.9 * expert.images
+
+
+def test_a_run_under_a_budget_resumes_exactly(tmp_path):
+    model = calibrated(budget=1.4)
+    for seed in range(3):
+        model(mixed(17, seed))
+    model.save_pretrained(tmp_path)
+    resumed = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model)
+    for seed in range(3, 6):
+        assert torch.equal(model(mixed(17, seed)).logits, resumed(mixed(17, seed)).logits)
+    assert snapshot(model) == snapshot(resumed)
+
+
+def test_the_witness_looks_less_often_at_an_expert_that_hardly_changes():
+    old = Standing(frames=640)
+    looks = [len(s.due(128, None, pace)) for s, pace in ((Standing(), 0), (old, 1), (old, 0.1))]
+    assert looks == [8, 8, 2] and len(replace(old, fault="unrelated").due(128, None, 0)) == 8
+
+
+@pytest.mark.parametrize("budget", [0.5, -1, float("nan"), float("inf"), "1.5", True])
+def test_a_budget_is_a_number_from_one(budget):
+    with pytest.raises(ValueError, match="budget"):
+        SwiTTAConfig(budget=budget)

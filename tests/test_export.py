@@ -1,0 +1,111 @@
+"""`swiftta export`."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+from commands import swiftta
+from tiny import ROOT, clean, logits_of, mixed, picture_folder, saved_base
+
+from hf_swiftta import SwiTTAWrapper
+
+STORED = ROOT / "tests" / "stored" / "v2"
+
+
+def stored(kind):
+    return STORED / kind / "bank", "--base-model", STORED / kind / "base"
+
+
+def frozen(kind):
+    return SwiTTAWrapper.from_pretrained(STORED / kind / "bank", base_model=STORED / kind / "base", mode="frozen")
+
+
+@pytest.fixture
+def onnxruntime():
+    pytest.importorskip("onnxscript")
+    return pytest.importorskip("onnxruntime")
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet", "segformer", "detr"])
+def test_the_onnx_file_serves_every_domain_as_the_wrapper_does(kind, onnxruntime, tmp_path, capsys):
+    model, out = frozen(kind), tmp_path / "new" / "out"
+    size = ["--size", 32, 32] if kind == "detr" else []
+    assert (
+        swiftta("export", *stored(kind), "-o", out, "--check", picture_folder(tmp_path / "own", mixed(3)), *size) == 0
+    )
+    assert f"reached {len(model.experts)} experts" in capsys.readouterr().out
+    assert sorted(path.name for path in out.iterdir()) == ["labels.json", "model.onnx", "preprocessor_config.json"]
+    assert str(ROOT).encode() not in (out / "model.onnx").read_bytes()
+    labels = json.loads((out / "labels.json").read_text())
+    assert labels["id2label"]["1"] == model.config.id2label[1] and labels["experts"]["1"] == "first"
+    assert json.loads((out / "preprocessor_config.json").read_text())["size"] == {"height": 32, "width": 32}
+
+    x = torch.cat([mixed(6, 30), 0.1 * mixed(2, 31) - 0.8])
+    session, own = onnxruntime.InferenceSession(out / "model.onnx"), model(x)
+    wanted = [own.frame_logits, own.expert_ids, own.novel, *([own.pred_boxes] if size else [])]
+    got = [torch.from_numpy(values) for values in session.run(None, {"pixel_values": x.numpy()})]
+    torch.testing.assert_close(got, wanted, atol=1e-3, rtol=0)
+    assert len(own.expert_ids.unique()) == 3
+
+    from hf_swiftta.portable import onnx_file
+    from hf_swiftta.portable.probes import Probes
+
+    model.mode = "adapt"
+    model(mixed(54, 4))  # the file no longer holds this bank
+    with pytest.raises(ValueError, match="failed its check"):
+        onnx_file.check(model._server, Probes(torch.tensor([[-1.0] * 3, [1.0] * 3]), (32, 32)), [], out / "model.onnx")
+
+
+@pytest.mark.parametrize("kind", ["resnet", "segformer", "swin"])
+def test_one_expert_is_an_ordinary_transformers_folder(kind, tmp_path):
+    model, x = frozen(kind), mixed(1, 30)
+    own = model(x)
+    assert swiftta("export", *stored(kind), "-o", tmp_path, "--expert", int(own.expert_ids)) == 0
+    loaded = getattr(transformers, type(model.model).__name__).from_pretrained(tmp_path)
+    torch.testing.assert_close(logits_of(loaded, x), own.frame_logits, atol=1e-4, rtol=0)
+    assert SwiTTAWrapper.from_pretrained(tmp_path).image_processor.to_dict() == model.image_processor.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "message"),
+    [
+        ("resnet", ["--expert", 99], "no expert 99"),
+        ("vit", ["--expert", 1], "prompts"),
+        ("detr", ["--expert", 1], "filters each image.*Leave out --expert"),
+        ("resnet", ["--expert", 1, "--check", "."], "--check is for an ONNX file"),
+        ("detr", [], "--size H W"),
+        ("resnet", ["--check", "nowhere"], "nowhere"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_and_nothing_is_written(kind, flags, message, tmp_path, capsys, request):
+    if "--expert" not in flags:
+        request.getfixturevalue("onnxruntime")
+    assert swiftta("export", *stored(kind), "-o", tmp_path / "out", *flags) == 1
+    assert re.search(message, capsys.readouterr().err) and not list(tmp_path.iterdir())
+
+
+def test_no_bank_base_or_earlier_file_is_replaced_unasked(tmp_path, capsys):
+    model = SwiTTAWrapper.from_pretrained(saved_base(tmp_path / "base", "resnet"))
+    model.calibrate(clean(100))
+    model(mixed(54)), model.save_pretrained(tmp_path / "bank")
+    (tmp_path / "notes.txt").write_text("mine")
+    export = ("export", tmp_path / "bank", "--expert", 1, "-o")
+    for flags, message in (
+        ([tmp_path], "not empty"),
+        ([tmp_path / "bank", "--overwrite"], "holds a bank"),
+        ([tmp_path / "base", "--overwrite"], "holds the base model"),
+    ):
+        assert swiftta(*export, *flags) == 1 and message in capsys.readouterr().err
+    assert swiftta(*export, tmp_path, "--overwrite") == 0 and (tmp_path / "notes.txt").read_text() == "mine"
+    assert swiftta("export", tmp_path / "base", "--expert", 1, "-o", tmp_path / "other") == 1
+    assert "has no experts" in capsys.readouterr().err
+
+
+def test_without_the_extra_it_says_what_to_install(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.delitem(sys.modules, "hf_swiftta.portable.onnx_file", raising=False)
+    monkeypatch.delattr("hf_swiftta.portable.onnx_file", raising=False)
+    assert swiftta("export", *stored("vit"), "-o", tmp_path) == 1 and "hf-swiftta[onnx]" in capsys.readouterr().err

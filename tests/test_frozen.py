@@ -1,0 +1,155 @@
+"""A frozen bank as one graph, and what a frozen call asks of a device."""
+
+import copy
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+from test_detection import learnt, shifted
+from tiny import base, calibrated, clean, mixed, noisy, snapshot, tinted, trained
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.benchmark.studies.miniatures import images
+from hf_swiftta.experts.standing import Standing
+
+FAMILIES = ("vit", "resnet", "segformer", "detr")
+
+
+@functools.cache
+def subject(kind, preset="default"):
+    """A wrapper; frames of its domains, clean, dark, blank and absurd ones; and clean ones to trace on."""
+    if kind in ("detr", "yolos"):
+        model, x, example = learnt(kind), torch.cat([shifted(3, 9), images(2, 64, 9)]), images(2, 64, 8)
+    else:
+        model, x, example = trained(kind, preset), mixed(6, 30), clean(2, 8)
+    model.mode = "frozen"
+    return model, torch.cat([x, 0.1 * x[:3] - 0.8, 0 * x[:1]]), example
+
+
+def expected(model, x):
+    """By the step that learns, which routes in Python, an image at a time."""
+    engine, state = model._server.snapshot()
+    step = engine.step(state.calibration, state.bank, {"pixel_values": x}, learn=False)
+    ids, novel, _ = map(torch.tensor, zip(*step.routes, strict=True))
+    boxes = [step.outputs["pred_boxes"]] if "pred_boxes" in step.outputs else []
+    return step.outputs.get("own", step.outputs["logits"]), ids, novel, *boxes
+
+
+def agree(outputs, wanted):
+    torch.testing.assert_close(tuple(outputs), tuple(wanted), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.parametrize("kind", [*FAMILIES, "swin", "distilled", "plain"])
+def test_the_graph_and_a_frozen_call_agree_with_the_step_that_learns(kind, preset):
+    model, x, _ = subject(kind, preset)
+    wanted, out = expected(model, x), model(x)
+    assert wanted[1].any() and wanted[2].any() and not wanted[1].all()
+    agree(model.export_frozen()(x), wanted)
+    agree((out.frame_logits, out.expert_ids, out.novel), wanted[:3])
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "swin"])
+def test_an_export_on_clean_images_routes_every_domain_at_any_batch_size(kind):
+    model, x, example = subject(kind, "default")
+    program = torch.export.export(model.export_frozen(), (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    exported = program.module()
+    for batch in (x, x[:1], x[-2:-1]):
+        agree(exported(batch), expected(model, batch))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_it_compiles_to_one_graph_whatever_the_routes(kind):
+    (model, x, _), graphs = subject(kind, "default"), []
+    torch.compiler.reset()
+    compiled = torch.compile(model.export_frozen(), fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)
+    for batch in (x[:3], x[-3:]):
+        agree(compiled(batch), expected(model, batch))
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_graph_can_be_traced_and_the_wrapper_cannot():
+    model, x, example = subject("resnet", "default")
+    before = snapshot(model)
+    agree(torch.jit.trace(model.export_frozen(), x.flip(0))(x), expected(model, x))
+    for trace in (torch.jit.trace, torch.export.export, functools.partial(torch.export.export, strict=True)):
+        with pytest.raises(Exception, match="export_frozen"):
+            trace(model, (example,))
+    with pytest.raises(TypeError, match="export_frozen"):
+        torch.fx.symbolic_trace(model, {"pixel_mask": None, "stream": None})
+    assert snapshot(model) == before
+
+
+def test_the_graph_is_a_copy_that_keeps_its_router_in_full_precision():
+    model, x = trained("vit"), mixed(6, 30)
+    graph, wanted = model.export_frozen(), expected(model, x)
+    model(mixed(18, 7)), model.drop_expert(1)
+    agree(copy.deepcopy(graph)(x), wanted)
+    logits, ids, _ = graph.bfloat16()(x)
+    assert (logits.dtype, model.dtype) == (torch.bfloat16, torch.float32) and torch.equal(ids, wanted[1])
+    assert graph.state_dict()["bank.domains.centroids"].dtype == torch.float32
+    with pytest.raises(TypeError, match="floating point"):
+        graph(x.byte())
+
+
+def test_it_needs_a_calibration_but_no_experts():
+    with pytest.raises(ValueError, match="no calibration"):
+        SwiTTAWrapper(base()).export_frozen()
+    model, x = calibrated(), torch.cat([clean(2, 5), noisy(2)])
+    agree(model.export_frozen()(x), expected(model, x))
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_frozen_calls_follow_every_change_of_the_bank_and_of_the_weights(kind):
+    model, x = trained(kind), mixed(6, 30)
+    withdrawn = {"standing": Standing(fault="unrelated")}
+    changes = [
+        lambda: model(tinted(16, 5)),
+        lambda: model._server.change_bank(lambda bank: bank.with_expert(2, replace(bank.get(2), **withdrawn))),
+        lambda: [norm.module.bias.add_(0.5) for norm in model._server.engine.targets.norms.values()],
+        lambda: model.drop_expert(1),
+        lambda: model(noisy(16, 6)),
+        model.double,
+    ]
+    for change in (lambda: None, *changes):
+        change()
+        with model.frozen():
+            out = model(x)
+        agree((out.frame_logits, out.expert_ids, out.novel), expected(model, x.to(model.dtype)))
+
+
+class Link(TorchDispatchMode):
+    """Notes what passes between the host and the meta device, which stands for a GPU. What is read back is ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.events = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        kinds = {
+            leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.ndim
+        }
+        assert len(kinds) <= 1, f"{op} mixes devices"
+        if op is torch.ops.aten._to_copy.default and (to := kwargs.get("device")) not in (None, args[0].device):
+            self.events.append("read" if to.type == "cpu" else "upload")
+            if to.type == "cpu":
+                return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        return op(*args, **kwargs)  # any other way to read a value fails, since the device holds none
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet", "segformer", "swin", "yolos"])  # DETR itself reads its mask
+def test_a_frozen_call_waits_once_before_its_result_and_uploads_nothing_of_the_bank(kind):
+    model, x, _ = subject(kind, "default")
+    model, x, link = copy.deepcopy(model).to("meta"), x[:1].to("meta"), Link()
+    model.model.register_forward_hook(lambda *_: link.events.append("model"))
+    with link:
+        model(x)
+        link.events.clear()
+        assert model(x).logits.is_meta
+    result = ["upload"] * (2 + (model.swiftta_config.cfa != "off"))  # the routes, and the logits after CFA
+    assert link.events == ["read", "model", "read", *result]
