@@ -72,6 +72,7 @@ def desk(tmp_path, monkeypatch):
         "README.md",
         *(f"docs/{n}.md" for n in ("quick-start", "models", "deployment", "evaluate", "api", "inputs", "command")),
         "docs/detection.md",
+        "docs/export.md",
     ],
 )
 def test_a_pages_snippets_run(desk, name):

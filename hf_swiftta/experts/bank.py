@@ -31,7 +31,7 @@ class ExpertSummary:
         steps: How many updates it has made.
         first_gap: How far its features were from the source's at its first step. 0 is as close as clean images.
         gap: The same, now.
-        settled: Whether it has converged, and so costs no backward pass until its gap grows.
+        settled: Whether it has little left to win, and so costs no backward pass until its gap grows.
         rollbacks: How often the guard has put it back to an earlier state.
         pinned: Whether it is kept as it is.
         merged: The ids of experts that were merged into it (the latest 256).

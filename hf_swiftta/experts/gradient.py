@@ -17,7 +17,7 @@ from ..models.targets import Targets
 from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted
 from ..statistics import describe, track
 from .alignment import Alignment
-from .course import Course
+from .course import Course, allowance
 from .depth import FEW_CLASSES
 from .equaliser import PRIOR_SCENES, Equaliser
 from .layer_norm import LayerNormDeltas
@@ -299,9 +299,10 @@ class GradientLearner(Learner):
         """Enough images have come in: take a step, or whatever else the expert's course calls for."""
         state, passes = dict(expert.resume), int(expert.resume["pending_passes"])
         expert = replace(expert, gap=gap, first_gap=gap if expert.first_gap is None else expert.first_gap)
-        if expert.shallow or not self.parts:  # With no deltas, a step is only the moment at which the gap is noted.
-            steps = expert.steps + (not self.parts)
-            return replace(expert, resume=state | _NONE_PENDING, steps=steps)
+        forward_only = not (self.parts and allowance(self.settings))  # a step is then only when the gap is noted
+        if expert.shallow or forward_only:
+            state |= {f"{name}.pending": self.zeros[name] for name in self.parts}
+            return replace(expert, resume=state | _NONE_PENDING, steps=expert.steps + forward_only)
         course, action = expert.course.after(gap, int(state["pending_images"]), passes, self.settings)
         expert = replace(expert, course=course)
         if action == "go back to the copy":

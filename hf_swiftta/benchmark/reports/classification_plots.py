@@ -32,7 +32,7 @@ def _colour(index: int, method: str) -> str:
     return "black" if method == "source" else f"C{index - 1}"
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """A user's name, such that Matplotlib neither reads it as a formula nor, for a leading underscore, hides it."""
     return " " * name.startswith("_") + name.encode(errors="replace").decode().replace("$", r"\$")
 
@@ -61,7 +61,7 @@ def _routes(axes: Axes, outcome: Outcome) -> None:
     names = sorted(set(domains))
     for index, name in enumerate(names):
         own, colour = shown[domains[shown] == name], colormaps["tab10" if len(names) <= 10 else "tab20"](index % 20)
-        axes.scatter(own, routes[own], marker="|", color=colour, label=_plain(name))
+        axes.scatter(own, routes[own], marker="|", color=colour, label=plain(name))
     axes.set_ylabel(f"{outcome.method}: expert\n(0 is unadapted)")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     columns = 1 + len(names) // 10
@@ -69,7 +69,7 @@ def _routes(axes: Axes, outcome: Outcome) -> None:
 
 
 def _distances(study: Record) -> Figure:
-    figure, names = Figure(figsize=(7.5, 6.5), layout="constrained"), [*map(_plain, study["domains"])]
+    figure, names = Figure(figsize=(7.5, 6.5), layout="constrained"), [*map(plain, study["domains"])]
     axes = figure.subplots()
     figure.colorbar(axes.imshow(np.sqrt(study["distances"])), label="Wasserstein distance (the root of Eq. 2)")
     axes.set_xticks(range(len(names)), names, rotation=60, ha="right")
