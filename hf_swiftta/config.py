@@ -128,7 +128,7 @@ class Settings:
     variance_momentum: float = 0.99
     schedule: str = "age"
     images_per_step: int = 16
-    settle_after: int = 48
+    settle_after: int = 64
     budget: float = 2.0
     guard: bool = True
     checkpointing: bool = False

@@ -85,7 +85,7 @@ def _preset(name: str, task: Task, targets: Targets) -> dict[str, Any]:
         fields |= {"separation": 0.15, **(balanced if paper else {"statistics_momentum": 0.98})}
     elif task.dense:
         fields |= {"gradient_momentum": 0.9, "variance_momentum": 0.999, "images_per_step": 1}
-        fields |= {"learning_rate": 6e-5} if paper else {"schedule": "gap", "learning_rate": 3e-3, "settle_after": 64}
+        fields |= {"learning_rate": 6e-5} if paper else {"schedule": "gap", "learning_rate": 3e-3}
         fields |= {"layer_norms": False} if task.network.findings.form.boxes and not paper else {}
     elif paper:
         fields |= _PAPER_VIT

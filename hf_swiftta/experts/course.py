@@ -10,8 +10,8 @@ from ..config import Settings
 FEWEST_IMAGES, SMOOTHING_IMAGES = 16, 128  # behind a level that is acted on: at least, and at most
 PROGRESS = 0.95  # a level below this share of the best is progress
 WAKING, REVERTING, MARGIN = 1.3, 2.0, 0.05  # a level has grown once it is over so many times the best, plus MARGIN
-PATIENCE = 256  # images with no progress, after which an expert settles
-SMALL_GAP, SLOWEST = 0.1, 1 / 16  # the level at which the pace falls from `settle_after` on, and the pace that settles
+PATIENCE = 128  # images with no progress, after which an expert settles
+SMALL_GAP, SLOWEST = 0.1, 1 / 16  # the level at which the pace falls from `settle_after` on, and how far it falls
 STEEPNESS = 4  # of that fall. Early passes serve more frames, so they are not spread thin
 # In plain passes: what a frame costs with no backward pass, and what one adds. Both are rounded up.
 FORWARD, BACKWARD = 1.1, 0.9
@@ -37,12 +37,11 @@ class Course:
 
         What one more can win grows with the gap that is left, and shrinks with the number already made.
         """
-        return 0.0 if self.settled or not allowance(settings) else self._worth(settings)
-
-    def _worth(self, settings: Settings) -> float:
+        if self.settled or not allowance(settings):
+            return 0.0
         if not 0 < settings.settle_after <= self.age:
             return 1.0
-        return min(1.0, (self.level / SMALL_GAP * settings.settle_after / self.age) ** STEEPNESS)
+        return max(SLOWEST, min(1.0, self.level / SMALL_GAP * settings.settle_after / self.age) ** STEEPNESS)
 
     def spending(self, lesson: int | None, settings: Settings) -> tuple[Course, bool]:
         """After one more frame, which is the expert's `lesson`-th or teaches nothing: whether it takes a gradient."""
@@ -61,8 +60,7 @@ class Course:
         """
         measured = min(self.measured + images, SMOOTHING_IMAGES)
         level = self.level + (gap - self.level) * min(1.0, images / measured)
-        stale = self.stale + images * bool(passes)
-        now = replace(self, age=self.age + passes, level=level, measured=measured, stale=stale)
+        now = replace(self, age=self.age + passes, level=level, measured=measured, stale=self.stale + images)
         if measured < FEWEST_IMAGES:
             return now, None
         if self.best is None:
@@ -77,7 +75,7 @@ class Course:
             return replace(now, measured=0), "go back to the copy"
         if level < PROGRESS * self.best and gap <= level:
             return replace(now, best=level, stale=0), "keep a copy"
-        if 0 < settings.settle_after <= now.age and (stale >= PATIENCE or now._worth(settings) < SLOWEST):
+        if 0 < settings.settle_after <= now.age and now.stale >= PATIENCE:
             return replace(now, best=level, settled=True), None
         return now, None
 
