@@ -304,9 +304,8 @@ class Engine:
         }
 
     def _due(self, expert: Expert, frames: int, usual: int | None) -> list[int]:
-        return expert.standing.due(
-            frames, usual, self.learner.takes_gradients(expert) * expert.course.pace(self.settings)
-        )
+        pace = expert.course.pace(self.settings) if self.learner.takes_gradients(expert) else 0
+        return expert.standing.due(frames, usual, 1 if self.learner.exact else pace)  # statistics move with every scene
 
     def own_calibration(self) -> Calibration | None:
         """What the model itself knows of its source, if that is enough for these settings."""

@@ -36,7 +36,7 @@ def results(folder):
     """Without timings."""
     runs = json.loads((folder / "results.json").read_text())["runs"]
     bank = (folder / "bank" / "swiftta_config.json").read_text()
-    return [run | {"seconds_per_frame": None} for run in runs], bank
+    return [run | dict.fromkeys(("seconds_per_frame", "cost", "late_cost")) for run in runs], bank
 
 
 @pytest.fixture(scope="module")

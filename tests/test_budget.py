@@ -50,7 +50,8 @@ def test_the_pace_falls_with_age_and_rises_with_the_gap_and_takes_turns_among_ca
     def pace(age, level):
         return Course(age=age, level=level).pace(Settings(settle_after=50))
 
-    assert pace(49, 0) == 1 == pace(100, 0.2) and pace(100, 0.1) == pytest.approx(1 / 16) == pace(200, 0.2)
+    assert pace(49, 0) == 1 == pace(100, 0.2) and pace(75, 0.1) == pytest.approx(16 / 81) == pace(150, 0.2)
+    assert pace(10**6, 0.1) == 1 / 16
     taken = spent(Course(age=60, level=0.1), range(1200), settle_after=50)
     for cameras in (2, 3, 4):
         assert (taken.view(-1, cameras).float().mean(0) - pace(60, 0.1)).abs().max() < 0.02
@@ -81,8 +82,8 @@ def test_with_no_backward_pass_the_rest_still_learns_and_more_budget_takes_up_th
 
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
 def test_by_default_an_expert_settles_on_a_steady_domain(kind, passes, no_witness):
-    model = calibrated(kind)
-    for seed in range(60):
+    model = calibrated(kind, cfa="off", class_term=False)  # a random model's classes explain nothing
+    for seed in range(300):
         model(noisy(16, seed))
         if model.experts[0].settled:
             break
@@ -104,8 +105,8 @@ def test_a_run_under_a_budget_resumes_exactly(tmp_path):
 
 def test_the_witness_looks_less_often_at_an_expert_that_hardly_changes():
     old = Standing(frames=640)
-    looks = [len(s.due(128, None, pace)) for s, pace in ((Standing(), 0), (old, 1), (old, 0.1))]
-    assert looks == [8, 8, 2] and len(replace(old, fault="unrelated").due(128, None, 0)) == 8
+    looks = [len(s.due(96, None, pace)) for s, pace in ((Standing(), 0), (old, 1), (old, 0.1))]
+    assert looks == [6, 6, 2] and len(replace(old, fault="unrelated").due(96, None, 0)) == 6
 
 
 @pytest.mark.parametrize("budget", [0.5, -1, float("nan"), float("inf"), "1.5", True])

@@ -8,10 +8,13 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from tiny import ROOT, clean, environment, pattern, picture_folder, pictures, recipe, saved_base, two_processes
 
 from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.benchmark.costs import stream_costs
 from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.reports import curve
 from hf_swiftta.benchmark.studies import defaults, workloads
 
 METHODS = ["tent", "sar", "roid", "lame", "cfa", "router", "swiftta", "swiftta-paper"]
@@ -41,7 +44,7 @@ def flags(root, output):
 def runs(folder):
     """Without costs."""
     listed = json.loads((folder / "results.json").read_text())["runs"]
-    return [run | {"seconds_per_image": None, "peak_bytes": None} for run in listed]
+    return [run | dict.fromkeys(("seconds_per_image", "peak_bytes", "cost", "late_cost")) for run in listed]
 
 
 def answers(folder):
@@ -66,6 +69,23 @@ def test_a_run_leaves_tables_plots_and_a_bank(root, reference):
     assert "paired 95% intervals" in (reference / "report.md").read_text("utf-8")
     assert SwiTTAWrapper.from_pretrained(reference / "bank").experts
     assert set(corpus.class_folders(root / "clean").labels) == {0, 701}
+
+
+def test_a_cost_is_the_time_over_that_of_the_plain_passes_beside_it():
+    own, plain = torch.tensor([6.0] * 10 + [3.0] * 2), torch.tensor([2.0, torch.nan, 4.0] * 4)
+    assert stream_costs(own, plain) == pytest.approx({"cost": 5.5 / 3, "late_cost": 3 / 4})
+    assert stream_costs(own[:2], plain[:2]) == {"cost": 3, "late_cost": None}
+
+
+def test_the_curve_has_a_point_for_every_method(reference, tmp_path):
+    ((panel, methods),) = curve.read([reference]).items()
+    assert panel == ("bank", "error (%)") and methods.keys() == {"source", *METHODS}
+    assert [cost for cost, _ in methods["source"]] == [1] * 4
+    recipe("curve.py", reference, "-o", tmp_path / "curve.png")
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "results.json").write_text("{}")
+    with pytest.raises(SystemExit, match="no timed run"):
+        recipe("curve.py", tmp_path)
 
 
 def test_two_processes_give_the_results_of_one(root, reference, tmp_path):
@@ -163,7 +183,8 @@ def test_the_studies_run(root, tmp_path, monkeypatch, capsys, study, row):
     assert re.search(row, capsys.readouterr().out)
 
 
-def test_the_speed_recipe_reaches_every_case(tmp_path, capsys):
+def test_the_speed_recipe_reaches_every_case(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(workloads, "MOST_EXPERTS", 4)  # a tiny model cannot tell 32 domains apart
     models = [saved_base(tmp_path / kind, kind) for kind in ("vit", "segformer", "resnet")]
     recipe("speed.py", "--models", *models, "--batch-sizes", 1, 4, "--repeats", 1)
     printed = capsys.readouterr().out

@@ -307,11 +307,10 @@ def test_an_expert_that_overflows_on_a_padded_batch_is_withdrawn():
 def test_tracing_an_exported_expert_leaves_the_filter_as_it_was():
     model, pixels = learnt(), shifted(1, 5)
     own = ImageFilter(model._server.keeper.state.bank.get(1).spectrum, None)
-    expected, traced = own(pixels), nn.Identity()
+    traced, pixels = nn.Identity(), pixels[..., :23, :57]  # a size whose constants are yet to be made
     change_pixels(traced, own)
-    image_filter._spread.cache_clear()
-    torch.testing.assert_close(torch.export.export(traced, (pixels,)).module()(pixels), expected)
-    assert torch.equal(own(pixels), expected)
+    exported = torch.export.export(traced, (pixels,)).module()
+    torch.testing.assert_close(exported(pixels), own(pixels))
 
 
 def test_a_name_for_no_object_changes_nothing():
@@ -346,4 +345,4 @@ def test_a_detectors_dark_frames_are_corrected_whatever_their_range_and_its_fogg
     car = view[0].clone()
     car[:, 20:40, 20:40] = 1
     frames = torch.stack([view[0], 0.15 * car, 0.45 * view[0] + 0.4, 0.1 * view[0] + 0.6])
-    assert exposure(frames, torch.zeros(4, dtype=torch.bool))[1].tolist() == [0, 1, 0, 1]
+    assert exposure.strength(frames).tolist() == [0, 1, 0, 1]

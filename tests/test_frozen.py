@@ -56,12 +56,13 @@ def test_the_graph_and_a_frozen_call_agree_with_the_step_that_learns(kind, prese
 def test_an_export_on_clean_images_routes_every_domain_at_any_batch_size(kind):
     model, x, example = subject(kind, "default")
     program = torch.export.export(model.export_frozen(), (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-    exported = program.module()
+    exported, head = program.module(), [node for node in program.graph.nodes if "classifier_weight" in node.name]
+    assert all(len(weight.users) == 1 for weight in head)  # the pass that routes goes no further than it must
     for batch in (x, x[:1], x[-2:-1]):
         agree(exported(batch), expected(model, batch))
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [*FAMILIES, "swin"])
 def test_it_compiles_to_one_graph_whatever_the_routes(kind):
     (model, x, _), graphs = subject(kind, "default"), []
     torch.compiler.reset()

@@ -37,12 +37,12 @@ def test_an_expert_settles_only_once_its_gap_has_stopped_falling():
 def test_a_settled_expert_sleeps_through_noise_and_wakes_young_at_a_slow_drift():
     settled = Course(age=10**6, measured=128, level=0.2, best=0.2, settled=True)
     assert follow(settled, (0.2 + 0.05 * torch.randn(2000)).abs().tolist())[0].settled
-    woken, _ = follow(settled, torch.linspace(0.2, 0.4, 100).tolist())
+    woken, _ = follow(settled, torch.linspace(0.2, 0.4, 100).tolist(), settle_after=2000)
     assert not woken.settled and woken.age < 1000 and not woken.rollbacks
 
 
 def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
-    course, _ = follow(Course(), [0.2] * 20)
+    course, _ = follow(Course(), [0.2] * 6)
     course, actions = follow(course, [3.0] * 3)
     assert actions[0] == "go back to the copy" and (course.rollbacks, course.age) == (0, 16)
 
@@ -50,7 +50,7 @@ def test_a_gap_that_going_back_does_not_cure_is_no_rollback():
 @pytest.mark.parametrize("guard", [True, False])
 @pytest.mark.parametrize("kind", ["vit", "segformer"])
 def test_a_collapsed_expert_is_rolled_back_and_says_so(kind, guard, caplog, no_witness):
-    model = calibrated(kind, router="single", cfa="off", class_term=False, equaliser=False, guard=guard)
+    model = calibrated(kind, router="single", cfa="off", class_term=False, equaliser=False, guard=guard, settle_after=0)
     for seed in range(60):
         model(tinted(8, seed))
     healthy, expert = model.experts[0].gap, model._server.keeper.state.bank.experts[1]

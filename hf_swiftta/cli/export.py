@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..arguments import check_writable
 from ..hub import manifest
+from ..hub.binding import binding_of
 from ..media.footage import read_frames
 from ..media.picture import Picture
 from ..media.processors import black_and_white, preprocess
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     write = _onnx_writer() if args.expert is None else None
     args.device, args.dtype, args.shortest_edge = "cpu", "float32" if write else None, None
     model = models.load(args)
-    if (base := model._binding.origin.path) and Path(base).resolve() == output.resolve():
+    if (base := binding_of(model).origin.path) and Path(base).resolve() == output.resolve():
         raise ValueError(f"{output} holds the base model. Choose another --output.")
     if not model.experts:
         raise ValueError(f"{args.model} has no experts to export. Give a bank that has learnt, as `swiftta run` saves.")

@@ -12,8 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-EVERY, EVERY_IN_DOUBT, EVERY_AT_REST = 16, 4, 64  # frames of an expert, of which the base also sees one
-YOUNG, BRISK = 128, 0.25  # an expert is at rest after so many frames, unless it learns at this pace
+EVERY, EVERY_IN_DOUBT, EVERY_AT_REST = 16, 4, 48  # frames of an expert, of which the base also sees one
+YOUNG, BRISK = 128, 0.25  # an expert is at rest after so many frames, unless it changes with this share of its scenes
 FIRST_DOUBT, HEARD = 3, 16  # comparisons that raise a doubt, and those behind a verdict
 REST = 2000  # frames after which a withdrawn expert starts again from nothing
 SKETCH, CELLS = 64, 4  # logits are folded to this many values; a mask is read on a grid of this side

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..hooks import Taps
 from .calling import Caller, first_weight
@@ -19,6 +21,17 @@ from .points import Point, Seen
 
 class Stop(Exception):
     """Raised by a tap, to end a pass."""
+
+
+@contextlib.contextmanager
+def _exporters_place() -> Iterator[None]:
+    """torch.export lists the modules that it is in, and does not notice when an exception leaves them."""
+    mode = None if torch.compiler.is_dynamo_compiling() else get_proxy_mode()
+    entered = {} if mode is None else mode.tracer.module_stack
+    depth = len(entered)
+    yield
+    while len(entered) > depth:
+        entered.popitem()
 
 
 @dataclass(frozen=True)
@@ -105,12 +118,11 @@ class Network:
             raise Stop
 
         point.tap(taps, stop)
-        try:
-            with taps:
-                self(**inputs)
-        except Stop:
-            return seen[0]
-        raise self.never_calls(point)
+        with taps, _exporters_place(), contextlib.suppress(Stop):
+            self(**inputs)
+        if not seen:
+            raise self.never_calls(point)
+        return seen[0]
 
     def glance(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
         """The same, of as much of each image as a router needs."""

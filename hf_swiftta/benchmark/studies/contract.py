@@ -53,8 +53,9 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     probe = images(2, side, 1, shifted=True)
     # An untrained model gives nearly one answer, for which the witness would withdraw its expert.
     wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, **fields))
-    if not wrapper.swiftta_config.layer_norms:  # a detector's deltas are off unless they are asked for
-        wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, layer_norms=True, **fields))
+    if not server_of(wrapper).engine.targets.statistics:
+        # A detector's deltas are off unless they are asked for. At a full pace, the gap is of the same frames as below.
+        wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, layer_norms=True, settle_after=0, **fields))
     wrapper.calibrate(images(CLEAN_IMAGES, side, 0))
     wrapper.save_pretrained(scratch / "calibrated")
     # An expert's first gap is of few images, and may fall by chance. So the measure is a twin with idle norms.

@@ -39,6 +39,7 @@ class Workloads:
             base.calibrate(self._images(torch.zeros(1, 3, 4, 4)) for _ in range(engine.task.advised_images))
         self.tiles: list[Tensor] = []
         self.states = [server_of(base).keeper.state]  # with no expert, with one, and so on
+        self.founder = self._wrapper(self.states[0], budget=1)
         self._calls: dict[str, Callable[[Tensor], Tensor]] = {}
 
     def _images(self, tiles: Tensor) -> Tensor:
@@ -59,7 +60,8 @@ class Workloads:
         for _ in range(MOST_PATTERNS):
             if len(self.tiles) >= experts:
                 return self.states[experts]
-            model, tile = self._wrapper(self.states[-1], budget=1), torch.randn(3, 4, 4, generator=self.generator)
+            model, tile = self.founder, torch.randn(3, 4, 4, generator=self.generator)
+            server_of(model).keeper.commit(lambda _: self.states[-1])
             tile -= tile.mean(0)  # of even brightness, or all its images would be one scene
             for _ in range(MOST_SCENES):
                 served = int(model(self._images(tile[None])).expert_ids)
@@ -128,4 +130,4 @@ def _check(name: str, reached: bool) -> None:
 
 def _experts_of(case: str) -> int:
     count = case.partition("-")[2]
-    return int(count) if count.isdigit() else 1
+    return min(int(count), MOST_EXPERTS) if count.isdigit() else 1
