@@ -328,6 +328,8 @@ class GradientLearner(Learner):
             descent += float((gradient * directions[name]).sum())
             state[f"{name}.pending"] = torch.zeros_like(gradient)
         state |= _NONE_PENDING
-        rate = step_size(self.settings, Progress(expert.course.age, gap, descent))
+        rate = step_size(
+            self.settings, Progress(expert.course.age, gap, descent, expert.course.pace(self.settings) or 1)
+        )
         tensors = {name: expert.tensors[name] - rate * directions[name] for name in self.parts}
         return replace(expert, tensors={**expert.tensors, **tensors}, resume=state, steps=expert.steps + 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..config import Settings
 
 EPSILON = 1e-8
-HALVING_IMAGES = 200  # "age": the step size is halved after this many images, a third after twice as many
+HALVING_IMAGES = 200  # "age": the step size is halved after this many backward passes, a third after twice as many
 GAP_SHARE = 0.1  # "gap": one step aims to close at most this share of the gap
 
 
@@ -21,9 +21,10 @@ GAP_SHARE = 0.1  # "gap": one step aims to close at most this share of the gap
 class Progress:
     """What a schedule may look at."""
 
-    age: int  # images learnt from since the expert started or woke
+    age: int  # backward passes since the expert started or woke
     gap: float  # in excess of chance
     descent: float  # how fast the loss falls along the step's direction
+    pace: float = 1.0  # the share of its lessons that take a backward pass
 
 
 def adam(gradient: Tensor, state: Tensor, step: int, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -45,7 +46,8 @@ OPTIMIZERS = {"adam": (adam, 2), "sgd": (sgd, 1)}
 
 
 def step_size(settings: Settings, progress: Progress) -> float:
-    rate = settings.learning_rate
+    # One step in place of several is longer by the root of their number, which keeps the noise as it was.
+    rate = settings.learning_rate / min(1.0, progress.pace * settings.images_per_step) ** 0.5
     if settings.schedule == "age":
         return rate / (1 + progress.age / HALVING_IMAGES)
     if settings.schedule == "gap":
