@@ -1,6 +1,6 @@
 """The cases that `recipes/speed.py` times.
 
-Time does not depend on what an image shows. So a domain is a tiled pattern, which is shown until the router has
+Time does not depend on what an image shows. So a domain is a pattern of stripes, which is shown until the router has
 founded its expert. Every call checks that it did the work that it stands for.
 """
 
@@ -27,7 +27,7 @@ from ..methods.tent import Tent
 #: The number is how many experts the bank holds. A batch's images are spread over all of them.
 CASES = ("tent", "learning-1", "learning-32", "settled-32", "frozen-1", "frozen-32")
 ONNX_CASES = ("onnx-plain", "onnx-32")
-MOST_EXPERTS, MOST_PATTERNS, MOST_SCENES = 32, 128, 12
+MOST_EXPERTS, MOST_PATTERNS, MOST_SCENES = 32, 512, 12
 
 
 class Workloads:
@@ -36,19 +36,25 @@ class Workloads:
         engine = server_of(base).engine
         self.checkpointing = True if checkpointing and engine.targets.blocks(engine.network) else None
         if not base.is_calibrated:
-            base.calibrate(self._images(torch.zeros(1, 3, 4, 4)) for _ in range(engine.task.advised_images))
-        self.tiles: list[Tensor] = []
+            base.calibrate(self._images(torch.zeros(1, 3, *size)) for _ in range(engine.task.advised_images))
+        self.patterns: list[Tensor] = []
         self.states = [server_of(base).keeper.state]  # with no expert, with one, and so on
         self.founder = self._wrapper(self.states[0], budget=1)
         self._calls: dict[str, Callable[[Tensor], Tensor]] = {}
 
-    def _images(self, tiles: Tensor) -> Tensor:
-        (height, width), count = self.size, len(tiles)
-        tiled = tiles.repeat(1, 1, height // 4 + 1, width // 4 + 1)[..., :height, :width]
+    def _images(self, patterns: Tensor) -> Tensor:
         # Each is a scene of its own, with too much contrast for the exposure and too much structure for noise.
-        coarse = torch.randn(count, 1, 16, 16, generator=self.generator)
+        coarse = torch.randn(len(patterns), 1, 16, 16, generator=self.generator)
         scene = 0.8 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
-        return (scene + tiled + 0.05 * torch.randn(tiled.shape, generator=self.generator)).to(self.base.device)
+        return (scene + patterns + 0.05 * torch.randn(patterns.shape, generator=self.generator)).to(self.base.device)
+
+    def _stripes(self) -> Tensor:
+        """Of any direction, width and colour, but of nearly even brightness, or their images would be one scene."""
+        (turn, width), colour = torch.rand(2, generator=self.generator), torch.randn(3, 1, 1, generator=self.generator)
+        down, across = torch.arange(self.size[0])[:, None], torch.arange(self.size[1])
+        places = down * (torch.pi * turn).sin() + across * (torch.pi * turn).cos()
+        colour -= 0.8 * colour.mean()
+        return 1.5 * colour / colour.norm() * (2.5 * places / 6**width).sin()
 
     def _wrapper(self, state: State, **fields: Any) -> SwiTTAWrapper:
         model = SwiTTAWrapper(self.base.model, SwiTTAConfig(**fields), image_processor=self.base.image_processor)
@@ -56,25 +62,34 @@ class Workloads:
         return model
 
     def _learnt(self, experts: int) -> State:
-        """A pattern that the router takes for one it knows is passed over."""
+        """Stripes that the router takes for some that it knows are passed over."""
+        model, server = self.founder, server_of(self.founder)
         for _ in range(MOST_PATTERNS):
-            if len(self.tiles) >= experts:
+            if len(self.patterns) >= experts:
                 return self.states[experts]
-            model, tile = self.founder, torch.randn(3, 4, 4, generator=self.generator)
-            server_of(model).keeper.commit(lambda _: self.states[-1])
-            tile -= tile.mean(0)  # of even brightness, or all its images would be one scene
+            server.keeper.commit(lambda _: self.states[-1])
+            if not self._novel(self._images((pattern := self._stripes())[None])):
+                continue
             for _ in range(MOST_SCENES):
-                served = int(model(self._images(tile[None])).expert_ids)
+                served = int(model(self._images(pattern[None])).expert_ids)
                 if len(model.experts) == len(self.states) and served == model.experts[-1].id:
-                    self.tiles.append(tile)
-                    self.states.append(server_of(model).keeper.state)
+                    self.patterns.append(pattern)
+                    self.states.append(server.keeper.state)
                     break
-        raise ValueError(f"The router founded only {len(self.tiles)} experts on {MOST_PATTERNS} patterns.")
+        raise ValueError(f"The router founded only {len(self.patterns)} experts on {MOST_PATTERNS} patterns.")
+
+    @torch.no_grad()
+    def _novel(self, pixels: Tensor) -> bool:
+        """By the router alone, which is quicker than a call."""
+        engine, state = server_of(self.founder).snapshot()
+        frames = engine.frames(state.calibrated(), {"pixel_values": pixels.to(self.base.dtype)})
+        plan = engine.plan(state.calibrated(), state.bank, frames, engine.describer(frames.inputs), learn=False)
+        return plan.routing.novel[0]
 
     def batch(self, case: str, size: int) -> Tensor:
         self.shown += size
         self._learnt(count := _experts_of(case))
-        return self._images(torch.stack([self.tiles[(self.shown + row) % count] for row in range(size)]))
+        return self._images(torch.stack([self.patterns[(self.shown + row) % count] for row in range(size)]))
 
     def case(self, name: str) -> Callable[[Tensor], Tensor]:
         if name not in self._calls:
