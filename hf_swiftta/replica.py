@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -14,10 +13,29 @@ from .experts.bank import Bank
 from .frames import Look
 from .frozen import FrozenBank, Routed
 from .media.scale import Screen
+from .models.calling import first_weight
 from .numerics import finite, full_precision, peaks
 from .source import Calibration
 from .tallies import Route
 from .tasks.base import Batch
+
+
+class Weights:
+    """The norms' own tensors, from which a bank's rows are worked out."""
+
+    def __init__(self, engine: Engine) -> None:
+        modules = [norm.module for norm in engine.targets.norms.values()]
+        held = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
+        self.tensors = [tensor for tensor in held if not tensor.is_inference()]  # those keep no count of writes
+        self.marks = self._marks(engine)
+
+    def hold(self, engine: Engine) -> bool:
+        """Whether none has been written to since, and the model has been neither moved nor given other weights."""
+        return self._marks(engine) == self.marks
+
+    def _marks(self, engine: Engine) -> object:
+        first = first_weight(engine.network.model)
+        return id(first), first.device, first.dtype, [tensor._version for tensor in self.tensors]
 
 
 class Replica(NamedTuple):
@@ -26,18 +44,21 @@ class Replica(NamedTuple):
     frozen: FrozenBank
     calibration: Calibration
     bank: Bank
-    weights: object
+    weights: Weights
 
     @classmethod
     def of(cls, engine: Engine, calibration: Calibration, bank: Bank, last: Replica | None) -> Replica:
         """The `last` one, as far as that still holds."""
-        weights = _weights(engine)
-        if not (last and last.frozen.engine is engine and last.calibration is calibration and last.weights == weights):
+        if not (
+            last and last.frozen.engine is engine and last.calibration is calibration and last.weights.hold(engine)
+        ):
             last = None
         if last and last.bank is bank:
             return last
         with torch.no_grad(), full_precision(bank.domains.centroids):
-            return cls(FrozenBank(engine, calibration, bank, last.frozen if last else None), calibration, bank, weights)
+            return cls(
+                FrozenBank(engine, calibration, bank, last.frozen if last else None), calibration, bank, Weights(engine)
+            )
 
     @torch.no_grad()
     def step(self, pixels: Tensor, screen: Screen) -> Step:
@@ -63,11 +84,3 @@ class Replica(NamedTuple):
             for row, new in zip(rows.long().tolist(), novel.bool().tolist(), strict=True)
         ]
         return Step(outputs, routes, self.bank, outlines, *wanted)
-
-
-def _weights(engine: Engine) -> object:
-    """What changes when the model moves, or when a weight that the rows were worked out from is written to."""
-    modules = (norm.module for norm in engine.targets.norms.values())
-    tensors = itertools.chain.from_iterable((*own._parameters.values(), *own._buffers.values()) for own in modules)
-    versions = [(id(tensor), tensor.is_inference() or tensor._version) for tensor in tensors if tensor is not None]
-    return engine.network.device, engine.network.dtype, versions

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from ..devices import traced
 from ..hooks import Taps
 from .calling import Caller, first_weight
 from .form import Form
@@ -152,8 +153,8 @@ class Network:
         """Spare this pass work that neither the logits nor a learner depend on."""
 
     def laid_out(self, pixels: Tensor) -> Tensor:
-        """The same values, as they pass quickest. A CPU's convolutions then round otherwise."""
-        quicker = self.findings.any_layout and pixels.device.type == "cpu"
+        """The same values, as a CPU passes them quickest, with other rounding. A compiler chooses for itself."""
+        quicker = self.findings.any_layout and pixels.device.type == "cpu" and not traced(pixels)
         return pixels.contiguous(memory_format=torch.channels_last) if quicker else pixels
 
     def shortcut_modules(self) -> list[nn.Module]:

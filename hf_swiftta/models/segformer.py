@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..devices import traced
 from ..hooks import Arguments, Taps
 from .calling import Caller
 from .network import Findings, Network
@@ -53,10 +54,12 @@ def _detached(arguments: Arguments) -> Arguments | None:
     return (tuple(hidden.detach() for hidden in arguments[0]),) if torch.is_grad_enabled() else None
 
 
-def _channels_last(arguments: Arguments) -> Arguments:
+def _channels_last(arguments: Arguments) -> Arguments | None:
     """The same values, with strides that say how tokens lie in memory.
 
     In a batch of one, torch does not see that they are channels-last, and transposes them and their gradients.
     """
+    if traced(arguments[0]):  # in ONNX these would be two real transposes
+        return None
     grid = arguments[0].permute(0, 2, 3, 1)
     return (grid.flatten().view(grid.shape).permute(0, 3, 1, 2),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence, Set
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import cfa
+from ... import cfa, hooks
 from ...config import Settings, SwiTTAConfig
-from ...models.edits import edited_copy
 from ...models.form import boxes_in
 from ...outputs import SwiTTAOutput
 from ...wrapper import SwiTTAWrapper
@@ -25,8 +25,10 @@ class Source(Method):
 
     @classmethod
     def bare(cls, model: nn.Module) -> Source:
-        """To time others against: on a copy that has none of a wrapper's hooks, idle as they are."""
-        return cls(edited_copy(model, ()))
+        """To time others against: the very same weights, in modules with none of a wrapper's hooks."""
+        bare = copy.deepcopy(model, {id(weight): weight for weight in (*model.parameters(), *model.buffers())})
+        hooks.uninstall(bare)
+        return cls(bare)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Any:
