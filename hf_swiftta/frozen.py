@@ -149,6 +149,12 @@ class FrozenModel(nn.Module):
         self.bank.experts = []  # which only a successor would ask for
         self.eval()
 
+    def train(self, mode: bool = True) -> FrozenModel:
+        """A parent's `train()` must not let the base model's statistics move."""
+        super().train(False)
+        self.training = mode
+        return self
+
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
         """Returns `(logits, expert_ids, novel)`, and after those a detector's boxes."""
         bank, engine = self.bank, self.bank.engine

@@ -71,10 +71,10 @@ def server_of(wrapper: Any) -> Server:
 class Server:
     def __init__(self, engine: Engine, keeper: Keeper, processor: Any) -> None:
         self.engine, self.keeper, self.processor = engine, keeper, processor
-        self._replica: Replica | None = None
+        self.replica: Replica | None = None  # of the bank that last served a frozen call
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_replica": None}
+        return vars(self) | {"replica": None}
 
     def fork(self) -> Server:
         """One that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
@@ -163,7 +163,7 @@ class Server:
         return self._output(results, alone, step.routes)
 
     def _replica_of(self, engine: Engine, state: State) -> Replica:
-        self._replica = replica = Replica.of(engine, state.calibrated(), state.bank, self._replica)
+        self.replica = replica = Replica.of(engine, state.calibrated(), state.bank, self.replica)
         return replica
 
     def _output(self, results: list[Batch], alone: list[Batch], routes: list[Route]) -> SwiTTAOutput:

@@ -289,6 +289,7 @@ class SwiTTAWrapper(nn.Module):
     @torch.inference_mode(False)
     def _apply(self, *arguments: Any, **keywords: Any) -> SwiTTAWrapper:
         """`.to()` and its kin, such that the moved weights still allow a backward pass."""
+        self._server.replica = None
         return super()._apply(*arguments, **keywords)
 
     # Experts

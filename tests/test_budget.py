@@ -92,6 +92,17 @@ def test_by_default_an_expert_settles_on_a_steady_domain(kind, passes, no_witnes
     assert expert.settled and expert.gap < 0.5 * expert.first_gap and sum(passes) == before < 0.9 * expert.images
 
 
+def test_going_back_in_a_split_batch_forgets_what_the_bad_deltas_showed(no_witness):
+    model = calibrated(router="single", cfa="off", class_term=False, equaliser=False, budget=1.55, settle_after=0)
+    for seed in range(30):
+        model(tinted(16, seed))
+    bad = {"layer_norms": 3 * torch.randn_like(model._server.keeper.state.bank.get(1).tensors["layer_norms"])}
+    model._server.change_bank(lambda bank: bank.with_expert(1, replace(bank.get(1), tensors=bad)))
+    for seed in range(30, 34):
+        model(tinted(64, seed))
+    assert model.experts[0].rollbacks == 1
+
+
 def test_a_run_under_a_budget_resumes_exactly(tmp_path):
     model = calibrated(budget=1.4)
     for seed in range(3):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from commands import swiftta
 from tiny import ROOT, clean, logits_of, mixed, picture_folder, saved_base
 
 from hf_swiftta import SwiTTAWrapper
+from hf_swiftta.experts.standing import Standing
 
 STORED = ROOT / "tests" / "stored" / "v2"
 
@@ -102,6 +104,19 @@ def test_no_bank_base_or_earlier_file_is_replaced_unasked(tmp_path, capsys):
     assert swiftta(*export, tmp_path, "--overwrite") == 0 and (tmp_path / "notes.txt").read_text() == "mine"
     assert swiftta("export", tmp_path / "base", "--expert", 1, "-o", tmp_path / "other") == 1
     assert "has no experts" in capsys.readouterr().err
+
+
+def test_a_folder_that_could_not_run_or_would_do_harm_is_refused(tmp_path, capsys):
+    model = SwiTTAWrapper.from_pretrained(saved_base(tmp_path / "base"))
+    model.calibrate(clean(100))
+    model(mixed(54))
+    model._server.change_bank(
+        lambda bank: bank.with_expert(2, replace(bank.get(2), standing=Standing(fault="unrelated")))
+    )
+    model.save_pretrained(tmp_path / "bank")
+    for flags, message in (([1, "--size", 48, 48], "48 x 48"), ([2], "is withdrawn")):
+        assert swiftta("export", tmp_path / "bank", "-o", tmp_path / "out", "--expert", *flags) == 1
+        assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_without_the_extra_it_says_what_to_install(tmp_path, capsys, monkeypatch):

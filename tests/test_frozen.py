@@ -97,6 +97,25 @@ def test_the_graph_is_a_copy_that_keeps_its_router_in_full_precision():
         graph(x.byte())
 
 
+def test_a_parents_train_mode_moves_no_statistics():
+    model, x, _ = subject("resnet", "default")
+    agree(torch.nn.Sequential(model.export_frozen()).train()(x), expected(model, x))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_vits_shortcut_gives_the_models_own_logits(hooked):
+    model, x = trained("vit"), torch.cat([clean(3, 5), noisy(1)])
+    attention = model.model.vit.layers[-1].attention
+    for layer in (attention.k_proj, attention.v_proj):
+        layer.bias.normal_()
+    if hooked:
+        attention.v_proj.register_forward_hook(lambda _, __, values: 2 * values)
+    with model.frozen():
+        out = model(x)
+    assert out.expert_ids.tolist() == [0, 0, 0, 1]
+    torch.testing.assert_close(out.frame_logits[:3], model.model(x).logits[:3], atol=1e-5, rtol=0)
+
+
 def test_it_needs_a_calibration_but_no_experts():
     with pytest.raises(ValueError, match="no calibration"):
         SwiTTAWrapper(base()).export_frozen()

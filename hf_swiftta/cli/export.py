@@ -20,6 +20,7 @@ from ..media.picture import Picture
 from ..media.processors import black_and_white, preprocess
 from ..portable import folder, probes
 from ..serving import Server, server_of
+from ..tasks.base import Batch
 from ..wrapper import SwiTTAWrapper
 from . import models
 from .terminal import printable
@@ -52,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
         if write:
             said = _graph(model, write, args.check, staged)
         else:
-            folder.write(server_of(model), model.model, args.expert, staged)
+            example = _blanks(server_of(model))[0]["pixel_values"][None]
+            folder.write(server_of(model), model.model, args.expert, example, staged)
             said = f"Expert {args.expert} is folded into the weights."
         model.image_processor.save_pretrained(staged)
         output.mkdir(parents=True, exist_ok=True)
@@ -89,11 +91,16 @@ def _graph(model: SwiTTAWrapper, write: Any, check: str | None, staged: Path) ->
     )
 
 
-def _size(server: Server) -> tuple[int, int]:
-    """The one size that the processor gives every image, with no padding."""
+def _blanks(server: Server) -> list[Batch]:
+    """What the processor makes of a wide image and of a tall one."""
     needs = server.needs
     blanks = (np.zeros((*sides, needs.bands), np.uint8) for sides in ((48, 96), (80, 40)))
-    made = [server.preprocess(Picture(values, *values.shape[:2], "", needs.white, needs)) for values in blanks]
+    return [server.preprocess(Picture(values, *values.shape[:2], "", needs.white, needs)) for values in blanks]
+
+
+def _size(server: Server) -> tuple[int, int]:
+    """The one size that the processor gives every image, with no padding."""
+    made = _blanks(server)
     sizes = {tuple(inputs["pixel_values"].shape[1:]) for inputs in made}
     masks: list[Tensor] = [inputs["pixel_mask"] for inputs in made if "pixel_mask" in inputs]
     if len(sizes) > 1 or not all(mask.all() for mask in masks):

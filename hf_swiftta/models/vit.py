@@ -93,7 +93,7 @@ class ViT(Network):
             return (arguments[0][:, :1], None)  # the module runs on next to nothing, and its result is replaced
 
         taps.before[self.last.mlp].append(_class_token)
-        if is_plain(attention.k_proj) and is_plain(attention.v_proj):
+        if _only_weights(attention.k_proj) and _only_weights(attention.v_proj):
             taps.before[attention].append(attend)
             taps.before[attention.o_proj].append(lambda _: (attended["class"],))
         else:
@@ -115,6 +115,10 @@ class ViT(Network):
     def prototypes(self) -> Tensor:
         slopes = super().prototypes()
         return slopes * self.final_norm.weight.float().repeat(len(self.head.points)) if self.reads_tokens else slopes
+
+
+def _only_weights(layer: nn.Module) -> bool:
+    return is_plain(layer) and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
 
 
 def _attended(attention: Any, tokens: Tensor, mask: Any = None) -> Tensor:
