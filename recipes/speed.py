@@ -44,9 +44,13 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _cases(args: argparse.Namespace) -> tuple[str, ...]:
+    return "plain", *args.cases, *ONNX_CASES * args.onnx
+
+
 def measure(work: Workloads, batch_size: int, args: argparse.Namespace, state: Accelerator) -> tuple[list[list], int]:
     """A row a case, and the highest peak of memory."""
-    calls = {name: work.case(name) for name in ("plain", *args.cases, *ONNX_CASES * args.onnx)}
+    calls = {name: work.case(name) for name in _cases(args)}
     seconds: dict[str, list[float]] = defaultdict(list)
     peaks = dict.fromkeys(calls, 0)
     for repeat in range(-1, args.repeats):  # the first round warms up, on a few images
@@ -83,6 +87,8 @@ def main() -> None:
         if size is None:
             raise ValueError(f"{name} has no size of its own. Give --size H W.")
         work, rows, per_image = Workloads(base, (size[0], size[1]), args.checkpointing), [], 0.0
+        for case in _cases(args):
+            work.case(case)
         with peak_memory() as idle:
             pass
         for batch_size in sorted(set(args.batch_sizes)):
