@@ -20,7 +20,8 @@ def denoise(frames: Tensor) -> Tensor:
     planes = recoloured(pad(frames, (HALF, HALF + -width % BLOCK, HALF, HALF + -height % BLOCK), mode="replicate"))
     grids = [(top, left) for top in (HALF, 0) for left in (HALF, 0)]
     blocks = [patches(planes[..., top:, left:], BLOCK, BLOCK) @ waves.T for top, left in grids]
-    limit = ((THRESHOLD**2 * _noise(blocks[0])).square() + 1e-30) * _band(frames, 1, 2 * BLOCK) + 1e-37
+    # A floor, not a sum: ONNX's optimiser takes so small a term for zero. The flat coefficient is never shrunk.
+    limit = ((THRESHOLD**2 * _noise(blocks[0])).square() * _band(frames, 1, 2 * BLOCK)).clamp_min(1e-30)
     cleaned = []
     for (top, left), coefficients in zip(grids, blocks, strict=True):
         power = coefficients.square().square_()

@@ -18,10 +18,13 @@ class Probes:
         return self._pixels(self._shades(count))
 
     def odd(self) -> Tensor:
-        """A plain scene; a dark and a hazy one, which are corrected; and a blank frame and noise, which are novel."""
+        """A plain scene; a dark and a hazy one, which are corrected; and a blank frame and noise, which are novel.
+
+        The dark one has crushed blacks, and the hazy one flat grey patches, where a ratio can be of nothing to nothing.
+        """
         plain, dark, hazy, *_ = shades = self._shades(5)
         noise = torch.rand(plain.shape, generator=torch.Generator().manual_seed(1))
-        return self._pixels(torch.stack([plain, 0.08 * dark, 0.6 + 0.1 * hazy, 0 * shades[3], noise]))
+        return self._pixels(torch.stack([plain, 0.2 * (dark - 0.55).relu(), 0.6 + (3 * hazy).round() / 30, 0 * shades[3], noise]))
 
     def _shades(self, count: int) -> Tensor:
         generator, channels = torch.Generator().manual_seed(0), self.ends.shape[1]

@@ -43,7 +43,7 @@ def survey(pixels: Tensor) -> tuple[Tensor, Tensor]:
     edges = coarse - avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False)
     between = coarse.flatten(1).var(1, correction=0)
     within = (fine.flatten(1).var(1, correction=0) - between) / 3
-    structure = ((between + 1e-12) / (within.clamp_min(0) + 1e-12)).log()
+    structure = (between.clamp_min(1e-12) / within.clamp_min(1e-12)).log()
     if min(pixels.shape[2:]) < SMALLEST_SIDE:
         structure = torch.full_like(structure, PICTURE)
     return normalize(edges.flatten(1), dim=1), structure
