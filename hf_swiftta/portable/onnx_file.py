@@ -20,7 +20,7 @@ from ..serving import Server
 from .probes import Probes
 
 OUTPUTS = ("logits", "expert_ids", "novel", "pred_boxes")
-TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # of the largest logit, or of 1. DETR's logits reach 20, and rounding moves them by some thousandths
 _CENTROIDS = "bank.domains.centroids"
 
 
@@ -113,10 +113,10 @@ def _compared(
             )
         pairs = zip((logits, *boxes), (own.frame_logits, own.pred_boxes), strict=False)
         difference = float(torch.stack([(theirs - ours).abs().max() for theirs, ours in pairs]).max())
-        if not difference <= TOLERANCE:
+        if not difference <= (allowed := TOLERANCE * max(1.0, float(own.frame_logits.abs().max()))):
             raise ValueError(
                 f"The ONNX file failed its check: with the experts {ids.tolist()}, its outputs differ from the "
-                f"wrapper's by {difference:.2g}, and {TOLERANCE} is allowed. Nothing was written."
+                f"wrapper's by {difference:.2g}, and {allowed:.2g} is allowed. Nothing was written."
             )
         results.append((ids.tolist(), difference))
     return results

@@ -24,7 +24,9 @@ class Probes:
         """
         plain, dark, hazy, *_ = shades = self._shades(5)
         noise = torch.rand(plain.shape, generator=torch.Generator().manual_seed(1))
-        return self._pixels(torch.stack([plain, 0.2 * (dark - 0.55).relu(), 0.6 + (3 * hazy).round() / 30, 0 * shades[3], noise]))
+        return self._pixels(
+            torch.stack([plain, 0.2 * (dark - 0.55).relu(), 0.6 + (3 * hazy).round() / 30, 0 * shades[3], noise])
+        )
 
     def _shades(self, count: int) -> Tensor:
         generator, channels = torch.Generator().manual_seed(0), self.ends.shape[1]
