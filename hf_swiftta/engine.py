@@ -271,8 +271,8 @@ class Engine:
             for rows, lesson, outputs in passes:
                 # If the first pass made an expert go back, the second was of deltas that are now gone.
                 gone = {i for i, e in experts.items() if e.course.measured == 0 < plan.experts[i].course.measured}
-                learnt = lesson(experts, outputs["logits"], beliefs[rows] if len(passes) > 1 else beliefs)
-                experts |= {i: expert for i, expert in learnt.items() if i not in gone}
+                taught = lesson(experts, outputs["logits"], beliefs[rows] if len(passes) > 1 else beliefs)
+                experts |= {i: expert for i, expert in taught.items() if i not in gone}
         for i, rows in pupils_of(plan.ids, plan.teaches).items():
             seen = plan.experts[i].images if experts[i].score else 0
             score = track(torch.tensor(experts[i].score or 0.0), seen, digests[rows, SCORE], depth.SCORE_MOMENTUM)

@@ -82,7 +82,8 @@ class FrozenBank(nn.Module):
 
     def serve(self, pixels: Tensor, look: Look) -> tuple[Batch, Routed]:
         """Route exposed frames, and pass each through the model with its expert."""
-        engine, taps, point, routed = self.engine, Taps(), self.engine.route_point, []
+        engine, taps, point = self.engine, Taps(), self.engine.route_point
+        routed: list[Routed] = []
 
         def route(hidden: Tensor) -> None:
             if not routed:  # a model may call a module twice
