@@ -25,7 +25,7 @@ WIDEST, MOST_GAIN, LEAST_GAMMA = 0.92, 64.0, 0.4
 WHITE_BALANCE = 0.3  # of the way to the clean frames' mean colour. The rest of a cast is likelier to be content
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch.compile 2.10 cannot call one that compares by its fields
 class Exposure:
     """What clean frames are like, on a scale from black, 0, to white, 1."""
 

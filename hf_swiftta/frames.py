@@ -22,6 +22,7 @@ class Look(NamedTuple):
     outlines: Tensor
     empty: Tensor  # blank, pure noise, or of absurd values
     strength: Tensor  # of the exposure that they need
+    lifted: Tensor  # whether that is most of it
 
     @classmethod
     def at(cls, pixels: Tensor, exposure: Exposure | None, pictures: bool) -> Look:
@@ -31,11 +32,7 @@ class Look(NamedTuple):
             empty = scenes.blank(pixels) | absurd(pixels)
             empty = empty | (structure < scenes.STATIC) if pictures else empty
             strength = torch.zeros_like(structure) if exposure is None else exposure.strength(pixels)
-            return cls(outlines, empty, strength.masked_fill(empty, 0))
-
-    @property
-    def lifted(self) -> Tensor:
-        return self.strength > 0.5
+            return cls(outlines, empty, strength.masked_fill(empty, 0), (strength > 0.5) & ~empty)
 
     def exposed(self, pixels: Tensor, exposure: Exposure | None, on_host: Tensor | None = None) -> Tensor:
         with full_precision(pixels):

@@ -62,7 +62,7 @@ def running_mean_variance(count: int, momentum: float) -> float:
     return settled + (1 / plain - settled) * momentum ** (2 * (count - plain))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch.compile 2.10 cannot call one that compares by its fields
 class SourceSpace:
     """Descriptors, centred on the source and whitened by its shrunk covariance.
 

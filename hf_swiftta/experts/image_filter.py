@@ -33,7 +33,7 @@ def following(offset: Tensor | None, scenes: int, offsets: Tensor, momentum: flo
     return track(torch.zeros_like(offsets[0]) if offset is None else offset, scenes + PRIOR_SCENES, offsets, momentum)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch.compile 2.10 cannot call one that compares by its fields
 class ImageFilter:
     """Each colour axis is convolved with the even kernel that has the wanted gain at each of a patch's frequencies."""
 

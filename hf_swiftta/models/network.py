@@ -119,8 +119,11 @@ class Network:
             raise Stop
 
         point.tap(taps, stop)
-        with taps, _exporters_place(), contextlib.suppress(Stop):
-            self(**inputs)
+        with taps, _exporters_place():
+            try:  # noqa: SIM105  torch.compile 2.10 cannot trace contextlib.suppress
+                self(**inputs)
+            except Stop:
+                pass
         if not seen:
             raise self.never_calls(point)
         return seen[0]
