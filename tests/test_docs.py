@@ -149,5 +149,6 @@ def test_the_reference_has_every_field_with_its_default(column, kind):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text("utf-8"), re.M)
+        text = (page.parent / (path or page.name)).read_text("utf-8", "replace")  # which may be a picture
+        headings = re.findall(r"^#+ (.*)", text, re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
