@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import calibrated, mixed, noisy, snapshot, tinted
+from tiny import base, calibrated, clean, mixed, noisy, snapshot, tinted
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.config import Settings
@@ -73,11 +73,43 @@ def test_with_no_backward_pass_the_rest_still_learns_and_more_budget_takes_up_th
     for seed in range(8):
         model(noisy(16, seed))
     expert = model._server.keeper.state.bank.get(1)
-    assert not passes and not expert.tensors["layer_norms"].any() and not expert.course.settled
+    assert not passes and expert.tensors["layer_norms"].any() and not expert.course.settled
     assert expert.tensors["equaliser"].any() and expert.offset.mean.any()
     model.save_pretrained(tmp_path)
     SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model, budget=2)(noisy(16, 9))
     assert passes == [16]
+
+
+@pytest.mark.parametrize("units", ["relative", "plain"])
+def test_matching_takes_the_later_norms_half_way_to_their_clean_moments(units, no_witness):
+    off = {"equaliser": False, "exposure": False, "recentre": False, "cfa": "off"}
+    model, twin, seen = calibrated(router="single", budget=1, delta_units=units, **off), base().eval(), {}
+    model.calibrate(clean(100))
+    norms = [norm for block in twin.vit.layers[2:] for norm in (block.layernorm_before, block.layernorm_after)][:-1]
+    for norm in norms:
+        norm.register_forward_pre_hook(lambda own, given: seen.update({own: torch.layer_norm(given[0], (32,))}))
+
+    def levels(x):
+        twin(x)
+        return [(seen[n][:, 1:].mean((0, 1)), seen[n][:, 1:].std(1, correction=0).log().mean(0)) for n in norms]
+
+    x = clean(13, 5) + 0.1 * tinted(13)
+    model(x)
+    for norm, (home, usual), (mean, spread) in zip(norms, levels(clean(100)), levels(x), strict=True):
+        gain, shift = (0.5 * 13 / 16 * gap.detach() for gap in (usual - spread, home - mean))
+        norm.bias.data += norm.weight.data * (shift - gain * home.detach())
+        norm.weight.data *= 1 + gain
+    expected = twin(noisy(4)).logits
+    assert (expected - base().eval()(noisy(4)).logits).abs().max() > 0.02
+    torch.testing.assert_close(model(noisy(4)).logits, expected, atol=2e-3, rtol=0)
+
+
+def test_matching_leaves_deltas_that_a_gradient_taught(learnt, tmp_path):
+    learnt.save_pretrained(tmp_path)
+    model = SwiTTAWrapper.from_pretrained(tmp_path, base_model=learnt.model, budget=1)
+    routed = int(model(noisy(16, 9)).expert_ids.mode().values)
+    before, after = (own._server.keeper.state.bank.get(routed) for own in (learnt, model))
+    assert after.images > before.images and torch.equal(after.tensors["layer_norms"], before.tensors["layer_norms"])
 
 
 @pytest.mark.parametrize("kind", ["vit", "segformer"])

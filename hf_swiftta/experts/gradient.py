@@ -12,10 +12,10 @@ from ..config import Settings
 from ..hooks import Taps
 from ..models.edits import Edit
 from ..models.network import Network
-from ..models.points import Point
 from ..models.targets import Targets
 from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted
-from ..statistics import describe, track
+from ..statistics import track
+from . import matching
 from .alignment import Alignment
 from .course import Course, allowance
 from .depth import FEW_CLASSES
@@ -43,8 +43,10 @@ class GradientLearner(Learner):
         self.route_point = network.route_point(network.norms[targets.route]) if targets.route else None
         self.token_width = self.route_point.channels if self.route_point else 0
         self.parts: dict[str, LayerNormDeltas | Prompts] = {}
+        self.matching = None
         if settings.layer_norms and self.norms:
-            self.parts["layer_norms"] = LayerNormDeltas(self.norms, settings.delta_units)
+            self.parts["layer_norms"] = deltas = LayerNormDeltas(self.norms, settings.delta_units)
+            self.matching = None if allowance(settings) else matching.Matching(network, deltas)
         if settings.prompts:
             self.parts["prompts"] = Prompts(network.prompted_blocks, settings.prompts, self.token_width)
         # Calibration measures its source whether or not it is on.
@@ -55,25 +57,14 @@ class GradientLearner(Learner):
     # Calibration
 
     def survey(self, taps: Taps, images: int) -> Callable[[Tensor], Tensors]:
-        deviations: dict[str, Tensor] = {}
-        tokens: list[Tensor] = []
-
-        def patches(point: Point, hidden: Tensor) -> Tensor:
-            return self.network.patches(point.tokens(hidden, images))
-
-        for key, norm in self.norms.items():
-
-            def keep(hidden: Tensor, key: str = key, point: Point = norm.inlet) -> None:
-                deviations[key] = describe(patches(point, hidden)).chunk(2, dim=1)[1]
-
-            norm.inlet.tap(taps, keep)
+        norms, tokens = matching.watch(self.network, list(self.norms.values()), taps, images), list[Tensor]()
         if route := self.route_point:
-            route.tap(taps, lambda hidden: tokens.append(patches(route, hidden).float()))
+            route.tap(taps, lambda hidden: tokens.append(self.network.patches(route.tokens(hidden, images)).float()))
         moments, profiles = self.alignment.watch(taps, images), self.equaliser.survey(taps) if self.equaliser else None
 
         def measure(logits: Tensor) -> Tensors:
             measured, none = {"moments": moments(logits)}, logits.new_zeros(images, 0, dtype=torch.float32)
-            measured["norm_variance"] = torch.cat([none, *(deviations[key] for key in self.norms)], dim=1).square()
+            measured["norm_moments"] = norms()
             measured["token_mean"] = tokens[0].mean(1) if tokens else none
             measured["token_variance"] = tokens[0].var(1, correction=0) if tokens else none
             if self.has_classes:
@@ -84,7 +75,8 @@ class GradientLearner(Learner):
 
     def fit(self, measurements: Tensors) -> Tensors:
         source = {
-            "norm_deviation": measurements["norm_variance"].mean(0).sqrt(),
+            "norm_deviation": measurements["norm_moments"][:, 1].square().mean(0).sqrt(),
+            "norm_levels": matching.levels(measurements["norm_moments"]).mean(0),
             "token_mean": measurements["token_mean"].mean(0),
             "token_deviation": measurements["token_variance"].mean(0).sqrt(),
         }
@@ -103,6 +95,7 @@ class GradientLearner(Learner):
         features = sum(self.alignment.widths)
         shapes: Shapes = {
             "norm_deviation": (sum(self.layout().values()),),
+            "norm_levels": (2, sum(self.layout().values())),
             "token_mean": (self.token_width,),
             "token_deviation": (self.token_width,),
             **({"class_term": ()} if self.has_classes else {}),
@@ -191,13 +184,20 @@ class GradientLearner(Learner):
         profiles = self.apply(taps, {**self._terms(source, stacked), **masked})
         taps.checkpointing = self.settings.checkpointing
 
-        every = self.alignment.watch_every
+        # Deltas that a gradient has taught are better than matching would make them.
+        matched = {i: rows for i, rows in pupils.items() if not (experts[i].shallow or experts[i].course.measured)}
+        matches = self.matching if matched and "norm_levels" in source else None
+        young = matches and any(experts[i].images < matching.FIRST_IMAGES for i in matched)
+        every = 1 if young else self.alignment.watch_every
         if not learning and all(experts[i].images % every + len(rows) < every for i, rows in pupils.items()):
             return lambda now, *_: {i: replace(now[i], images=now[i].images + len(rows)) for i, rows in pupils.items()}
         moments = self.alignment.watch(taps, len(ids))
+        wanted = matches.watch(taps, source, len(ids)) if matches else None
 
         def lesson(now: Mapping[int, Expert], logits: Tensor, beliefs: Tensor) -> dict[int, Expert]:
             tuned = self._tune(source, now, pupils, profiles().cpu() - source["profile"]) if profiles else now
+            if wanted:
+                tuned = {**tuned, **self._follow("layer_norms", tuned, matched, wanted())}
             return self._learn(source, tuned, pupils, deltas if learning else {}, moments(logits), logits, beliefs)
 
         return lesson
@@ -211,13 +211,20 @@ class GradientLearner(Learner):
         """
         if self.equaliser and self.network.outputs <= FEW_CLASSES:
             offsets = offsets * ~self.equaliser.drawn(source["profile"], offsets)[:, None]
-        tuned = {}
+        return self._follow("equaliser", experts, pupils, offsets)
+
+    def _follow(
+        self, name: str, experts: Mapping[int, Expert], pupils: Mapping[int, list[int]], values: Tensor
+    ) -> dict[int, Expert]:
+        """The pupils, of whose tensors one is the running mean of these images' values."""
+        followed = {}
         for expert_id, rows in pupils.items():
             expert = experts[expert_id]
-            seen = expert.images + PRIOR_SCENES
-            offset = track(expert.tensors["equaliser"], seen, offsets[rows], self.settings.router_momentum)
-            tuned[expert_id] = replace(expert, tensors={**expert.tensors, "equaliser": offset})
-        return tuned
+            mean = track(
+                expert.tensors[name], expert.images + PRIOR_SCENES, values[rows], self.settings.router_momentum
+            )
+            followed[expert_id] = replace(expert, tensors={**expert.tensors, name: mean})
+        return followed
 
     def _learn(
         self,

@@ -44,6 +44,13 @@ class LayerNormDeltas:
             gain = gain * torch.where(weight.abs() > _SMALLEST_WEIGHT, 1 / weight, 0)
         return {"scale": 1 + gain, "shift": offset - bias * gain}
 
+    def of(self, source: Tensors, changes: Tensor) -> Tensor:
+        """The deltas that make n * (1 + changes[0]) + changes[1] of n. Both are (..., 2, channels)."""
+        if self.units == "plain":
+            return changes * joined_affine(self.norms)[0].to(changes.device)
+        gain, shift = changes.unbind(-2)
+        return torch.stack([gain, shift / source["norm_deviation"].clamp_min(_SMALLEST_WEIGHT)], dim=-2)
+
     def apply(self, taps: Taps, terms: Tensors) -> None:
         for norm, scale, shift in self._each(terms):
             norm.outlet.tap(taps, partial(_apply, norm.outlet, scale, shift))
