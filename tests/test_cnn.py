@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import base, calibrated, clean, logits_of, mixed, noisy, pictures, tinted
+from tiny import ROOT, base, calibrated, clean, logits_of, mixed, noisy, pictures, tinted
 from torch import nn
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
@@ -10,31 +10,68 @@ from hf_swiftta.experts.balanced import Balanced
 from hf_swiftta.experts.batch_norm import CLEAN_PRIOR_IMAGES, PRIOR_IMAGES
 
 
-def dense(images, labels, classes, rate, common):
-    """Balanced BN with a row a class."""
-    rows = torch.zeros(classes, images.shape[1])
-    for image, label in zip(images, labels, strict=True):
-        move = rate * (image - rows[label])
-        rows += common * move / classes
-        rows[label] += (1 - common) * move
-    return rows.mean(0)
+class Tribe:
+    """Balanced BN as TRIBE's code has it, with a mean and a variance a class. The source's are 0 and 1."""
+
+    def __init__(self, classes, channels, rate, gamma):
+        self.mean, self.variance = torch.zeros(classes, channels), torch.ones(classes, channels)
+        self.rate, self.gamma = rate, gamma
+
+    def update(self, maps, labels):
+        moves, spreads, shares = [], [], []
+        for label in labels.unique():
+            centred = maps[labels == label] - self.mean[label][:, None]
+            shares.append(min(1, self.rate * len(centred)))
+            moves.append(shares[-1] * centred.mean((0, 2)))
+            spreads.append(shares[-1] * centred.square().mean((0, 2)) - moves[-1].square())
+            self.mean[label] += (1 - self.gamma) * moves[-1]
+            self.variance[label] += (1 - self.gamma) * (spreads[-1] - shares[-1] * self.variance[label])
+        self.mean += self.gamma * sum(moves) / len(moves)
+        self.variance += self.gamma * (sum(spreads) - sum(shares) * self.variance) / len(moves)
 
 
 @pytest.mark.parametrize(("rate", "common"), [(0.01, 0.0), (0.05, 0.1), (0.5, 0.5)])
 @pytest.mark.parametrize("run", [1, 20])
-def test_the_compact_form_against_the_dense_one(rate, common, run):
-    labels = torch.randint(100, (1000 // run,)).repeat_interleave(run).tolist()
-    images = 1 + 0.5 * torch.randn(100, 64)[labels] + 0.5 * torch.randn(1000, 64)
-    expected = dense(images, labels, 100, rate, common)
-    full, compact = (Balanced.start(64, 100, slots).after(images, labels, rate, common) for slots in (100, 8))
-    torch.testing.assert_close(full.total / 100, expected, atol=1e-5, rtol=1e-4)
-    assert (compact.total / 100 - expected).norm() < 0.08 * expected.norm()
+def test_balanced_bn_against_tribes_rule(rate, common, run):
+    labels = torch.randint(100, (1280 // run,)).repeat_interleave(run)
+    maps = 1 + 0.2 * torch.randn(100, 16, 1)[labels] + 2 * torch.randn(1280, 16, 200)
+    moments = torch.cat([maps.mean(2), maps.square().mean(2) - 1], dim=1)
+    oracle, (full, compact) = Tribe(100, 16, rate, common), (Balanced.start(32, 100, n, common > 0) for n in (100, 8))
+    for rows in torch.arange(1280).split(64):
+        oracle.update(maps[rows], labels[rows])
+        full, compact = (own.after(moments[rows], labels[rows].tolist(), rate, common) for own in (full, compact))
+    mean, square = (full.total / 100).chunk(2)
+    torch.testing.assert_close(mean, oracle.mean.mean(0), atol=1e-5, rtol=1e-4)
+    # Ours moves the mean square, which is the same unless a move is shared.
+    variance = oracle.variance.mean(0) + oracle.mean.var(0, correction=0)
+    torch.testing.assert_close(1 + square - mean.square(), variance, atol=0, rtol=0.05 if common else 1e-4)
+    assert (compact.total - full.total).norm() < 0.08 * full.total.norm()
+
+
+def test_among_a_thousand_classes_640_images_close_the_gap_however_they_are_cut():
+    labels = torch.randint(1000, (640,))
+    for size in (1, 16, 64):
+        statistics = Balanced.start(1, 1000, 8, shares=True)
+        for batch in labels.split(size):
+            statistics = statistics.after(torch.ones(size, 1), batch.tolist(), 0.5, 0.5, whole=16)
+        assert 0.93 < statistics.total / 1000 < 1.03 and statistics.mass() == pytest.approx(statistics.total, rel=0.01)
 
 
 def test_a_long_run_of_one_class_does_not_outweigh_the_others():
-    labels = [*range(10)] * 20 + [0] * 2000
-    statistics = Balanced.start(10, 10, 10).after(torch.eye(10)[labels], labels, 0.25, 0.0, momentum=0.98)
-    assert (statistics.total / statistics.mass(0.0)).max() < 0.15
+    statistics = Balanced.start(10, 10, 10)
+    for label in [*range(10)] * 20 + [0] * 2000:
+        statistics = statistics.after(torch.eye(10)[[label]], [label], 0.25, 0.0, momentum=0.98)
+    assert (statistics.total / statistics.mass()).max() < 0.15
+
+
+def test_format_1s_balanced_statistics_keep_each_class_where_it_was():
+    place = ROOT / "tests" / "stored" / "v1" / "resnet"
+    model = SwiTTAWrapper.from_pretrained(place / "balanced", base_model=place / "base")
+    expert = model._server.keeper.state.bank.get(1)
+    total, shared = expert.tensors["total"], expert.tensors["shared"]
+    torch.testing.assert_close(shared[:-1], 0.5 * total / 10)
+    torch.testing.assert_close((expert.resume["slots"] + shared[:-1]).sum(0), total, atol=1e-4, rtol=1e-4)
+    assert total.any() and model(mixed(8)).logits.isfinite().all() and model.experts[0].images == 26
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

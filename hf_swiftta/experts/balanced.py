@@ -1,12 +1,13 @@
 """Balanced BN's statistics (TRIBE; Su et al., AAAI 2024), in a compact form.
 
-Each class c keeps D_c, how far its features' moments lie from the source's. An image x of that class
-makes the move m = rate * (x - D_c): class c gets (1 - common) * m, and the rest is spread over all
-classes. What normalises is the classes' equal-weight mixture, so only their sum is needed.
+Each class c keeps D_c, how far its features' moments lie from the source's. In a batch, the n images of a class
+make the move m = min(n * rate, 1) * (their mean - D_c). That class gets (1 - common) * m as its own, and every class
+gets `common` times the mean move of the classes in the batch. What normalises is the classes' equal-weight mixture,
+so only their sum is needed.
 
-The sum is kept exactly. So are the own parts of the most recent classes, in a few slots; all
-other classes share what remains of the sum, by how much each has learnt. With a slot for
-every class this is the dense form.
+The sum and the shared part are kept exactly. So are the own parts of the most recent classes, in a few slots; all
+other classes share what remains of the sum, by how much each has learnt. With a slot for every class this is the
+dense form.
 """
 
 from __future__ import annotations
@@ -25,39 +26,50 @@ class Balanced:
     weights: Tensor  # (classes,): the own part of D_c, had every image been 1
     slots: Tensor  # (S, F): own parts
     owners: Tensor  # (S,): each slot's class, or EMPTY
-    idle: Tensor  # (S,): images since each slot was used
+    idle: Tensor  # (S,): moves since each slot was used
+    shared: Tensor | None = None  # (F + 1,): the part of D_c that all classes have, and last its weight
 
     @classmethod
-    def start(cls, features: int, classes: int, slots: int) -> Balanced:
-        empty = torch.full((slots,), EMPTY)
-        return cls(torch.zeros(features), torch.zeros(classes), torch.zeros(slots, features), empty, empty * 0)
+    def start(cls, features: int, classes: int, slots: int, shares: bool = False) -> Balanced:
+        empty, shared = torch.full((slots,), EMPTY), torch.zeros(features + 1) if shares else None
+        return cls(torch.zeros(features), torch.zeros(classes), torch.zeros(slots, features), empty, empty * 0, shared)
 
-    def mass(self, common: float) -> float:
+    def mass(self) -> float:
         """`total`, had every image been 1."""
-        return float(self.weights.sum()) / (1 - common)
+        return float(self.weights.sum()) + (0 if self.shared is None else len(self.weights) * float(self.shared[-1]))
 
-    def after(self, images: Tensor, labels: list[int], rate: float, common: float, momentum: float = 1.0) -> Balanced:
-        """Take in images' moments less the source's, (images, F), one by one.
+    def after(
+        self, images: Tensor, labels: list[int], rate: float, common: float, whole: int = 1, momentum: float = 1.0
+    ) -> Balanced:
+        """Take in a batch of images' moments less the source's, (images, F).
 
-        With `momentum` below 1, all classes also fade, by as much as an image is new: a long run
-        of one class wears the others away no further than its first few frames do.
+        TRIBE's shared move is as long for one image as for 64. A batch of under `whole` images makes only its part of
+        that. With `momentum` below 1, all classes also fade, by as much as an image is new: a long run of one class
+        wears the others away no further than its first few frames do.
         """
         total, weights, slots = self.total.clone(), self.weights.clone(), self.slots.clone()
         owners, idle, classes = self.owners.clone(), self.idle.clone(), len(weights)
-        for image, label in zip(images, labels, strict=True):
-            slot = _slot(label, total * (1 - common), weights, slots, owners, idle)
-            news = 1 - float(weights[label]) - common * float(weights.sum()) / (1 - common) / classes
+        shared = torch.zeros(len(total) + 1) if self.shared is None else self.shared.clone()
+        moves, present = torch.zeros_like(shared), dict.fromkeys(labels)
+        for label in present:
+            own = images[[row for row, other in enumerate(labels) if other == label]]
+            slot = _slot(label, total - classes * shared[:-1], weights, slots, owners, idle)
             if momentum < 1:
-                for tensor in (total, weights, slots):
-                    tensor.mul_(1 - (1 - momentum) * news)
-                news = 1 - float(weights[label]) - common * float(weights.sum()) / (1 - common) / classes
-            move = (image - slots[slot]).sub_(total, alpha=common / classes).mul_(rate)
-            total += move
-            slots[slot].add_(move, alpha=1 - common)
-            weights[label] += (1 - common) * rate * news
+                kept = (1 - (1 - momentum) * (1 - float(weights[label] + shared[-1]))) ** len(own)
+                for tensor in (total, weights, slots, shared):
+                    tensor.mul_(kept)
+            gaps = torch.cat([own.mean(0) - slots[slot], 1 - weights[label, None]]) - shared
+            move = min(1.0, rate * len(own)) * gaps
+            total.add_(move[:-1], alpha=1 - common)
+            slots[slot].add_(move[:-1], alpha=1 - common)
+            weights[label] += (1 - common) * move[-1]
+            moves += move
             idle += 1
             idle[slot] = 0
-        return Balanced(total, weights, slots, owners, idle)
+        moves *= common / len(present) * min(1.0, len(labels) / whole)
+        shared += moves
+        total.add_(moves[:-1], alpha=classes)
+        return Balanced(total, weights, slots, owners, idle, None if self.shared is None else shared)
 
 
 def _slot(label: int, own_parts: Tensor, weights: Tensor, slots: Tensor, owners: Tensor, idle: Tensor) -> int:
@@ -66,9 +78,9 @@ def _slot(label: int, own_parts: Tensor, weights: Tensor, slots: Tensor, owners:
     if label in listed:
         return int(listed.index(label))
     slot = listed.index(EMPTY) if EMPTY in listed else int(idle.argmax())
-    if (weight := float(weights[label])) > 0:
-        pooled = float(weights.sum() - weights[owners[owners != EMPTY]].sum())
-        slots[slot] = (own_parts - slots.sum(0)) * (weight / max(pooled, weight))
+    if weight := float(weights[label]):
+        pooled = float(weights.abs().sum() - weights[owners[owners != EMPTY]].abs().sum())
+        slots[slot] = (own_parts - slots.sum(0)) * (weight / max(pooled, abs(weight)))
     else:
         slots[slot] = 0
     owners[slot] = label

@@ -24,7 +24,7 @@ PRIOR_IMAGES = 8  # "blend": a new expert starts as if it had seen this many ima
 CLEAN_PRIOR_IMAGES = 16  # the calibration's moments are drawn to the running statistics by this many images
 SHALLOW = 0.25  # the share of the norms that a shallow expert adapts
 TURNS = 16
-_KEPT = ("total", "weights")  # without the rest, an expert serves the same and can still learn
+_KEPT = ("total", "weights", "shared")  # without the rest, an expert serves the same and can still learn
 _SMALLEST_VARIANCE = 1e-3  # as a share of the source's
 
 
@@ -96,14 +96,17 @@ class BatchNormLearner(Learner):
 
     def new_expert(self, parent: Expert | None) -> Expert:
         """Never from its parent: a few images say more than another domain's statistics."""
-        return _holding(Expert({}, {}), Balanced.start(self.features, self.classes, self.slots))
+        start = Balanced.start(self.features, self.classes, self.slots, self.settings.common_share > 0)
+        return _holding(Expert({}, {}), start)
 
     def accepts(self, expert: Expert) -> bool:
         owners, weights = expert.resume["owners"], expert.tensors["weights"]
-        return bool(((owners >= EMPTY) & (owners < self.classes)).all() and ((weights >= 0) & (weights <= 1.001)).all())
+        # With a shared part, a class can overshoot, and then moves back.
+        sound = (weights.abs() <= 2) if "shared" in expert.tensors else (weights >= 0) & (weights <= 1.001)
+        return bool(((owners >= EMPTY) & (owners < self.classes)).all() and sound.all())
 
     def blend(self, kept: Expert, gone: Expert, share: float) -> Expert:
-        tensors = {name: kept.tensors[name].lerp(gone.tensors[name], share) for name in _KEPT}
+        tensors = {name: tensor.lerp(gone.tensors[name], share) for name, tensor in kept.tensors.items()}
         return replace(kept, tensors=tensors, resume=self.new_expert(None).resume)
 
     def takes_gradients(self, expert: Expert) -> bool:
@@ -114,7 +117,7 @@ class BatchNormLearner(Learner):
         total, settings = expert.tensors["total"].view(2, -1), self.settings
         if settings.batch_norm == "balanced":
             return total / self.classes, torch.zeros_like(total)
-        clean, mass = source.get("clean", torch.zeros_like(total)), _statistics(expert).mass(settings.common_share)
+        clean, mass = source.get("clean", torch.zeros_like(total)), _statistics(expert).mass()
         share = settings.test_share / (mass + PRIOR_IMAGES * settings.class_rate)
         return clean + (total - mass * clean) * share, clean
 
@@ -182,25 +185,32 @@ class BatchNormLearner(Learner):
         logits: Tensor,
     ) -> dict[int, Expert]:
         moments = moments.flatten(1).cpu()
-        settings, learnt = self.settings, {}
-        momentum = settings.statistics_momentum if settings.batch_norm == "blend" else 1.0
+        learnt = {}
         for expert_id, rows in pupils.items():
             expert = experts[expert_id]
             turns = [(expert.images + index) % TURNS for index in range(len(rows))]
             labels = logits[rows].argmax(1).tolist() if self.by_class else turns
-            statistics = _statistics(expert).after(
-                moments[rows], labels, settings.class_rate, settings.common_share, momentum
-            )
+            statistics = self._taught(_statistics(expert), moments[rows], labels)
             if statistics.total.sum().isfinite():
                 learnt[expert_id] = self._counted(source, _holding(expert, statistics), len(rows))
         return learnt
+
+    def _taught(self, statistics: Balanced, moments: Tensor, labels: list[int]) -> Balanced:
+        """TRIBE takes a call's images as one batch. A blend takes them one by one, so no cut of a stream matters."""
+        settings = self.settings
+        rates = (settings.class_rate, settings.common_share, settings.images_per_step)
+        if settings.batch_norm == "balanced":
+            return statistics.after(moments, labels, *rates)
+        for image, label in zip(moments, labels, strict=True):
+            statistics = statistics.after(image[None], [label], *rates, settings.statistics_momentum)
+        return statistics
 
     def _counted(self, source: Tensors, expert: Expert, more: int) -> Expert:
         """Statistics move with every image. A step is only the moment at which the gap is noted."""
         every, images = self.settings.images_per_step, expert.images + more
         if images // every == expert.images // every:
             return replace(expert, images=images)
-        measured = expert.tensors["total"].view(2, -1) / max(_statistics(expert).mass(self.settings.common_share), 1e-8)
+        measured = expert.tensors["total"].view(2, -1) / max(_statistics(expert).mass(), 1e-8)
         shift, clean = self._ends(source, expert)
         first = _gap(measured, clean) if expert.first_gap is None else expert.first_gap
         return replace(expert, images=images, steps=expert.steps + 1, first_gap=first, gap=_gap(measured, shift))
@@ -211,8 +221,8 @@ def _statistics(expert: Expert) -> Balanced:
 
 
 def _holding(expert: Expert, statistics: Balanced) -> Expert:
-    resume = dict(vars(statistics))
-    return replace(expert, tensors={name: resume.pop(name) for name in _KEPT}, resume=resume)
+    resume = {name: tensor for name, tensor in vars(statistics).items() if tensor is not None}
+    return replace(expert, tensors={name: resume.pop(name) for name in _KEPT if name in resume}, resume=resume)
 
 
 def _normaliser(shift: Tensor) -> tuple[Tensor, Tensor]:

@@ -55,6 +55,11 @@ def _tensors_1(tensors: Tensors, network: Network, manifest: Any) -> None:
         own = sorted(name for name in tensors if name.startswith(f"experts.{expert.id}."))
         seed = b"".join(tensors[name].numpy().tobytes() for name in own)
         tensors[f"experts.{expert.id}.marks"] = lessons.made_up(expert.images, seed)
+        if (common := manifest.config["common_share"]) and f"experts.{expert.id}.total" in tensors:
+            total, weights = (tensors[f"experts.{expert.id}.{name}"] for name in ("total", "weights"))
+            # Each class then had an equal part of this share of every move.
+            shared = torch.cat([total, weights.sum()[None] / (1 - common)]) * (common / len(weights))
+            tensors[f"experts.{expert.id}.shared"] = shared
     tensors["router.centroids"] = _not_lifted(tensors["router.centroids"])
     pictures = False
     if "source.profile" in tensors and network.patch_projection:
