@@ -28,7 +28,7 @@ from hf_swiftta.benchmark.runner import Runner
 from hf_swiftta.benchmark.scoring.segmentation import Tally
 from hf_swiftta.hub import folder
 from hf_swiftta.hub.format import Package
-from hf_swiftta.media.images import spread
+from hf_swiftta.media.images import load_image, spread
 from hf_swiftta.media.processors import resized
 from hf_swiftta.tasks import SEGMENTATION
 
@@ -123,7 +123,7 @@ class Experiment:
         own = (self.fields[method], [path.name for path in self.clean] if method in methods.OURS else None)
         data = ([frame.image.parts[-4:] for frame in self.frames], self.args.size, self.accelerator.mixed_precision)
         name = launch.job_name(method, self.args.model, data, route, seed, own)
-        return Job(method, route, seed, self.args.output / "jobs" / name)
+        return Job(method, route, seed, self.args.size, self.args.output / "jobs" / name)
 
     def run(self) -> tuple[dict[str, Tally], Package | None]:
         """This process's share of the jobs; then everyone's tallies by job, and the first route's bank."""
@@ -143,7 +143,8 @@ class Experiment:
                     plain = None if job.method == "source" else Yardstick(self.plain, self.args.time_every)
                     with accelerator.autocast():
                         if isinstance(method, methods.SwiTTA) and position == 0:
-                            method.wrapper.calibrate(self.clean)
+                            clean = (acdc.shrunk(load_image(path), self.args.size) for path in self.clean)
+                            method.wrapper.calibrate(clean, reset=True)
                         job.run(method, self.frames, data, self.runner, progress, self.args.save_every, plain)
                 tally = job.tally()
                 if job.method == "source" and (warning := self.far_from_published(job, tally)):

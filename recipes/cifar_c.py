@@ -64,9 +64,9 @@ def main() -> None:
     name = f"{args.model} (mean {args.mean}, std {args.std})" if ".py:" in args.model else args.model
     about = " ".join(str(np.asarray(image).sum()) for image in clean)
     subject = unitta.Subject(name, load, (lambda: clean) if clean else None, about)
-    unitta.Benchmark(
-        args, subject, unitta.streams(args, lambda _: (domains, None)), unitta.corruptions_title(args)
-    ).run()
+    quota = max(1, max(len(photos.labels) for photos in domains.values()) // classes)  # all that a cell holds
+    streams = unitta.streams(args, lambda _: (domains, None), lambda _: quota)
+    unitta.Benchmark(args, subject, streams, unitta.corruptions_title(args)).run()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from PIL import Image
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.benchmark import launch
 from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.datasets.chains import imagenet_quota
 from hf_swiftta.benchmark.datasets.corruptions import SIDE, centre_crop
 from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.media.images import list_images, load_image, spread
@@ -69,7 +70,8 @@ def main() -> None:
         return (centre_crop(load_image(path)) for path in paths)
 
     subject = unitta.Subject(args.model, load, source if paths else None, " ".join(path.name for path in paths))
-    unitta.Benchmark(args, subject, unitta.streams(args, photos), unitta.corruptions_title(args)).run()
+    streams = unitta.streams(args, photos, imagenet_quota if published else None)
+    unitta.Benchmark(args, subject, streams, unitta.corruptions_title(args)).run()
 
 
 if __name__ == "__main__":

@@ -199,3 +199,9 @@ def test_the_token_is_checked_before_the_run(roads, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="there is no token"):
         recipe("acdc.py", *flags(roads, tmp_path / "out"), "--push-to-hub", "me/roads")
     assert not (tmp_path / "out").exists()
+
+
+def test_frames_are_shrunk_with_no_antialiasing():
+    values = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
+    expected = np.floor(values.reshape(4, 2, 6, 2, 3).mean((1, 3)) + 0.5)
+    assert np.array_equal(acdc.shrunk(Image.fromarray(values), (4, 6)), expected)

@@ -6,12 +6,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from tiny import base, logits_of, mixed, noisy
+from tiny import base, calibrated, clean, logits_of, mixed, noisy, tinted
 from torch.distributions import Categorical
 
-from hf_swiftta.benchmark.methods import roid
+from hf_swiftta.benchmark.methods import TUNED, resolved, roid
 from hf_swiftta.benchmark.methods.bn import BatchStatistics
 from hf_swiftta.benchmark.methods.cotta import SCALES, CoTTA
+from hf_swiftta.benchmark.methods.dpcore import DPCore
 from hf_swiftta.benchmark.methods.lame import LAME
 from hf_swiftta.benchmark.methods.sar import SAR
 from hf_swiftta.benchmark.methods.tent import Tent
@@ -102,32 +103,86 @@ def test_tent_takes_one_adam_step_on_the_norms_entropy():
     model, twin, x = base("segformer"), base("segformer").eval(), noisy(2)
     logits = twin(x).logits
     torch.distributions.Categorical(logits=logits.movedim(1, -1)).entropy().mean().backward()
-    torch.testing.assert_close(Tent(model, 0.01, adam=True)(x), logits.detach())
+    torch.testing.assert_close(Tent(model, 0.01, adam=True, batch_statistics=False)(x), logits.detach())
     for (name, after), before in zip(model.named_parameters(), twin.parameters(), strict=True):
-        is_norm = isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.LayerNorm)
+        is_norm = isinstance(model.get_submodule(name.rpartition(".")[0]), (torch.nn.LayerNorm, torch.nn.BatchNorm2d))
         expected = before - is_norm * 0.01 * before.grad / (before.grad.abs() + 1e-8)
         torch.testing.assert_close(after, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("confidence", [0.0, 1.0])
-def test_cotta_follows_its_equations(confidence):
+@pytest.mark.parametrize("centile", [0.0, 0.5])
+def test_cotta_gates_each_pixel_and_learns_from_hard_labels(centile):
     source, x = base("segformer").eval(), noisy(1, size=(64, 64))
+    own = source(x).logits.softmax(1)
+    confidence = float(own.amax(1).quantile(centile)) if centile else 0.0
     method = CoTTA(copy.deepcopy(source), 0, 0.01, teacher_momentum=0.9, restore=0.0, confidence=confidence)
     resized = torch.nn.functional.interpolate
     views = [resized(x, scale_factor=scale, mode="bilinear") for scale in SCALES]
     logits = [*(source(v).logits for v in views), *(source(v.flip(3)).logits.flip(3) for v in views)]
     averaged = sum(resized(values, (16, 16), mode="bilinear").softmax(1) for values in logits) / 14
-    torch.testing.assert_close(method(x).exp(), averaged if confidence else source(x).logits.softmax(1))
+    expected = torch.where(own.amax(1, keepdim=True) > confidence, own, averaged)
+    torch.testing.assert_close(method(x).exp(), expected)
 
-    start, student, teacher = (
-        torch.nn.utils.parameters_to_vector(m.parameters()).detach() for m in (source, method.student, method.teacher)
-    )
+    flat = torch.nn.utils.parameters_to_vector
+    start, student, teacher = (flat(m.parameters()).detach() for m in (source, method.student, method.teacher))
+    slopes = torch.autograd.grad(-own.gather(1, expected.argmax(1, keepdim=True)).log().mean(), source.parameters())
+    clear = (slope := torch.cat([part.flatten() for part in slopes])).abs() > 1e-5
+    assert clear.float().mean() > 0.3
+    torch.testing.assert_close((start - student)[clear], 0.01 * slope.sign()[clear], atol=1e-4, rtol=0)
     torch.testing.assert_close(teacher, 0.9 * start + 0.1 * student)
-    if confidence:
-        assert (method.student(x).logits.log_softmax(1) * averaged).sum() != (
-            source(x).logits.log_softmax(1) * averaged
-        ).sum()
-        restoring = CoTTA(copy.deepcopy(source), 0, 0.01, restore=0.3, confidence=1.0)
-        restoring(x)
-        restored = torch.nn.utils.parameters_to_vector(restoring.student.parameters()) == start
-        assert float(restored[student != start].float().mean()) == pytest.approx(0.3, abs=0.02)
+    restoring = CoTTA(copy.deepcopy(source), 0, 0.01, restore=0.3, confidence=confidence)
+    restoring(x)
+    restored = flat(restoring.student.parameters()) == start
+    assert float(restored[student != start].float().mean()) == pytest.approx(0.3, abs=0.02)
+
+
+@pytest.mark.parametrize("build", [Tent, SAR, lambda model, **more: roid.ROID(model, 0, **more)])
+def test_baselines_train_norms_of_every_kind_by_any_of_unittas_optimisers(build):
+    nn = torch.nn
+    layers = [nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.Flatten(), nn.LayerNorm(4), nn.RMSNorm(4)]
+    method = build(nn.Sequential(nn.Conv2d(3, 4, 32), *layers), nesterov=True)
+    every = [id(value) for layer in layers for value in layer.parameters()]
+    assert list(map(id, method.parameters)) == every[: 6 if build is SAR else 7] and layers[0].running_mean is None
+    assert method.optimizer.defaults["nesterov"] and type(build(base(), adam=True).optimizer) is torch.optim.Adam
+    with pytest.raises(ValueError, match="has none"):
+        build(nn.Linear(2, 2))
+
+
+def test_a_tuned_setting_holds_only_at_the_batch_size_of_its_search():
+    at = [resolved("roid", {}, calibrated(), size)["learning_rate"] for size in (16, 64)]
+    assert at == [TUNED["classifier", 16]["roid"]["learning_rate"], 2.5e-4] and at[0] != at[1]
+
+
+@pytest.mark.parametrize("ratio", [0.0, 100.0])
+def test_dpcore_learns_a_new_prompt_or_shares_one_step_among_the_old(ratio):
+    twin, method = base().eval(), DPCore(base(), 0, prompts=2, steps=2, ratio=0.0)
+
+    def seen(x, prompt):
+        hidden = torch.cat([twin.vit.embeddings(x), prompt.expand(len(x), -1, -1)], dim=1)
+        for block in twin.vit.layers:
+            hidden = block(hidden)
+        token = twin.vit.layernorm(hidden)[:, 0]
+        return twin.classifier(token), torch.stack([token.mean(0), token.std(0)])
+
+    def learnt(x, prompt, steps):
+        optimizer = torch.optim.AdamW([prompt := prompt.clone().requires_grad_()], 0.1)
+        for _ in range(steps):
+            logits, (mean, deviation) = seen(x, prompt)
+            optimizer.zero_grad()
+            ((mean - source[0]).norm() + (deviation - source[1]).norm()).backward()
+            optimizer.step()
+        return logits.detach(), prompt.detach()
+
+    method.calibrate(clean(32).split(16))
+    source, none = seen(clean(32), method.first[:0])[1].detach(), method.first[:0]
+    method(noisy(8)), method(tinted(8))
+    keys, prompts, x, method.ratio = method.keys, method.prompts, mixed(8), ratio
+    own = seen(x, none)[1].detach()
+    weights = torch.stack([-(own - key).norm(dim=1).sum() / 3 for key in keys]).softmax(0)[:, None, None]
+    logits, prompt = learnt(x, (weights * prompts).sum(0), 1) if ratio else learnt(x, method.first, 2)
+    torch.testing.assert_close(method(x), logits, atol=1e-4, rtol=0)
+    for now, old, new in ((method.prompts, prompts, prompt), (method.keys, keys, own)):
+        expected = old + 0.999 * weights * (new - old) if ratio else torch.cat([old, new[None]])
+        torch.testing.assert_close(now, expected, atol=2e-3, rtol=0)
+    with pytest.raises(ValueError, match="ViT or a DeiT"):
+        DPCore(base("resnet"), 0)

@@ -14,6 +14,7 @@ from tiny import ROOT, clean, environment, pattern, picture_folder, pictures, re
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.benchmark.costs import stream_costs
 from hf_swiftta.benchmark.datasets import corpus
+from hf_swiftta.benchmark.datasets.chains import Factors, imagenet_quota
 from hf_swiftta.benchmark.reports import curve
 from hf_swiftta.benchmark.studies import defaults, workloads
 
@@ -159,6 +160,7 @@ def test_cifar_c_with_a_plain_module(tmp_path, calibrated):
         *("--mean", 0.5, 0.5, 0.5, "--std", 0.5, 0.5, 0.5, "--output", tmp_path / "out", "--settings", "n1-11"),
         *("--methods", "bn", "tent", "roid", *ours),
     )
+    assert " 80 scored images" in (tmp_path / "out" / "report.md").read_text("utf-8")
     listed = runs(tmp_path / "out")
     assert [run["method"] for run in listed] == ["source", "bn", "tent", "roid", ours[0]] and listed[-1]["experts_used"]
 
@@ -201,3 +203,30 @@ def test_the_demo_on_a_users_folder(tmp_path, monkeypatch, capsys):
     demo.run(picture_folder(tmp_path / "photos", clean(3)), tmp_path / "out", str(tmp_path / "model"))
     assert "agreement" in capsys.readouterr().out and (tmp_path / "out" / "demo.png").is_file()
     assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").is_calibrated
+
+
+def test_a_published_sets_streams_are_as_long_as_unittas():
+    def length(setting, classes=1000, quota=None):
+        return Factors().length(setting, 15, classes, quota or imagenet_quota(setting), 0)
+
+    assert length("i1-11") == length("n1-11") == length("n1-11", 10, 1000) == 150_000
+    shares = [5 ** (-d / 14) * 10 ** (-c / 999) for d in range(15) for c in range(1000)]
+    assert length("nu-iu") == sum(round(10 * share) for share in shares)
+    # Of 15,000 cells that fill at random, the first has 10 when the mean is about 2. Of 150, 1,000 at about 920.
+    assert 15_000 < length("i1-i1") < 45_000 and 130_000 < length("i1-i1", 10, 1000) < 145_000
+
+
+def test_any_method_can_ask_for_the_clean_photos_and_a_warm_start_is_reported(root, reference, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "from hf_swiftta.benchmark.methods import Source\n\n\nclass Mine(Source):\n"
+        "    def calibrate(self, batches):\n        print('clean photos:', sum(map(len, batches)))\n"
+    )
+    common = ["imagenet_c.py", "--data", root / "tree", "--severity", 3, "--corruptions", *CORRUPTIONS, "--samples", 17]
+    asking = [*common, "--model", root / "bank", "--methods", f"{tmp_path / 'mine.py'}:Mine", "dpcore"]
+    with pytest.raises(SystemExit, match="needs clean photos"):
+        recipe(*asking)
+    recipe(*asking, "--source", root / "clean", "--set", "dpcore.steps=2", "--jobs", tmp_path / "jobs")
+    assert "clean photos: 100" in capsys.readouterr().out and len(list((tmp_path / "jobs").iterdir())) == 3
+    recipe(*common, "--model", reference / "bank")
+    assert "Not a cold start" in capsys.readouterr().out
+    assert "Not a cold start" not in (reference / "report.md").read_text("utf-8")

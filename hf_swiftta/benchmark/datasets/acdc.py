@@ -10,6 +10,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import torch
 from PIL import Image
 from tqdm import tqdm
 
@@ -122,6 +123,13 @@ def clean_frames(root: Path, source: Path | None, split: str) -> tuple[list[Path
             f"{root} has no {split}_ref frames to calibrate on. Name a folder of clean frames with --source."
         )
     return paths, "of ACDC's own clear-weather _ref frames, since no --source was given"
+
+
+def shrunk(image: Image.Image, size: Sequence[int]) -> Image.Image:
+    """Bilinear with no antialiasing, as the published figures were made. Pillow's resizing blurs more."""
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
+    pixels = torch.nn.functional.interpolate(pixels, tuple(size), mode="bilinear")
+    return Image.fromarray(pixels[0].permute(1, 2, 0).add(0.5).byte().numpy())
 
 
 def dataset(frames: Sequence[Frame]) -> datasets.Dataset:

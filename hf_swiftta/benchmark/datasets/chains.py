@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,13 +27,20 @@ class Chain:
     stay: float | None = None
     imbalance: float = 1.0
 
+    def rarity(self, states: int) -> np.ndarray:
+        return self.imbalance ** np.linspace(0, 1, states)
+
+    def exists(self, states: int) -> bool:
+        """Whether any chain has these shares. If none does, states are retired by quota."""
+        stay = 1 / states if self.stay is None else self.stay
+        return stay < 1 and (1 - stay) * self.imbalance <= 1 - 1 / states + 1e-9
+
     def sample(self, states: int, length: int, rng: np.random.Generator) -> list[int]:
         if states == 1:
             return [0] * length
-        stay = 1 / states if self.stay is None else self.stay
-        rarity = self.imbalance ** np.linspace(0, 1, states)
+        stay, rarity = 1 / states if self.stay is None else self.stay, self.rarity(states)
         shares = (1 / rarity) / (1 / rarity).sum()
-        if stay == 1 or (1 - stay) * self.imbalance > 1 - 1 / states + 1e-9:
+        if not self.exists(states):
             return _by_quota(shares, stay, length, rng)
         state, sequence = int(rng.choice(states, p=shares)), []
         for chance, hop in zip(rng.random(length), rng.integers(1, states, length), strict=True):
@@ -62,6 +70,31 @@ class Factors:
 
     def classes(self, setting: str) -> Chain:
         return _chain(setting, self.class_stay, self.class_imbalance)
+
+    def length(self, setting: str, domains: int, classes: int, quota: int, seed: int) -> int:
+        """A stream's length by UniTTA's rule, where the commonest cell of a domain and a class has `quota` images.
+
+        Two true chains run until any cell has that many. Otherwise every cell gets its share.
+        """
+        class_setting, domain_setting = setting.split("-")
+        chains = (self.domains(domain_setting), domains), (self.classes(class_setting), classes)
+        if not all(chain.exists(states) for chain, states in chains):
+            return int(np.round(quota / np.outer(*(chain.rarity(states) for chain, states in chains))).sum())
+        rng, most = np.random.default_rng([seed, 2]), domains * classes * quota
+        drawn = (chain.sample(states, most, rng) for chain, states in chains)
+        counts = Counter[tuple[int, ...]]()
+        for length, cell in enumerate(zip(*drawn, strict=True), start=1):
+            counts[cell] += 1
+            if counts[cell] == quota:
+                return length
+        return most
+
+
+def imagenet_quota(setting: str) -> int:
+    """UniTTA gives the settings with runs of a class more, since one run can fill a cell."""
+    if setting.startswith("n") and setting[3] == "n":
+        return 100
+    return 50 if setting in ("n1-i1", "nu-i1") else 10
 
 
 def _chain(setting: str, stay: float, imbalance: float) -> Chain:

@@ -19,6 +19,7 @@ from .autocontrast import AutoContrast
 from .base import Method
 from .bn import BatchStatistics
 from .cotta import CoTTA
+from .dpcore import DPCore
 from .lame import LAME
 from .ours import CFAAlone, Source, SwiTTA
 from .recentre import Recentre
@@ -34,6 +35,7 @@ BASELINES: dict[str, type[Method]] = {
     "sar": SAR,
     "roid": ROID,
     "cotta": CoTTA,
+    "dpcore": DPCore,
 }
 OURS: dict[str, Callable[..., SwiTTAConfig]] = {
     "router": partial(SwiTTAConfig, cfa="off"),  # the ablation with no CFA
@@ -45,12 +47,20 @@ REFINERS: dict[str, type] = {"lame": LAME, "cfa": CFAAlone, "recentre": Recentre
 #: The other baselines and the refiners need one answer an image or a pixel.
 FOR_DETECTORS = ("source", "autocontrast", "bn", *OURS)
 
-#: By the kind of model, where a method's best setting is not its paper's. `docs/results.md` has the search.
-TUNED: dict[str, dict[str, dict[str, Any]]] = {
-    "classifier": {"sar": {"learning_rate": 2e-3}, "roid": {"learning_rate": 6.25e-5}, "lame": {"neighbours": 12}},
-    "segmenter": {"tent": {"learning_rate": 6e-5 / 8, "adam": True}},
+Presets = dict[str, dict[str, Any]]
+#: By the kind of model, where the authors' setting is not their class's default, which is for a ViT at batch 64.
+AUTHORS: dict[str, Presets] = {
+    "segmenter": {"tent": {"learning_rate": 6e-5 / 8, "adam": True, "batch_statistics": False}},
     "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
-    "detector": {"bn": {"share": 0.02}},
+}
+#: The winners of our searches, for the kind of model and the batch size that each ran on. See `docs/results.md`.
+TUNED: dict[tuple[str, int], Presets] = {
+    ("classifier", 16): {
+        "sar": {"learning_rate": 2e-3},
+        "roid": {"learning_rate": 6.25e-5},
+        "lame": {"neighbours": 12},
+    },
+    ("detector", 1): {"bn": {"share": 0.02}},
 }
 
 
@@ -70,7 +80,12 @@ def is_random(name: str) -> bool:
     return name not in OURS and "seed" in inspect.signature(_class(name)).parameters
 
 
-def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> dict[str, Any]:
+def calibrates(name: str) -> bool:
+    """Whether it asks for clean images."""
+    return name not in OURS and hasattr(_class(name), "calibrate")
+
+
+def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper, batch_size: int = 1) -> dict[str, Any]:
     """All of a method's settings for this model, with `fields` checked and applied."""
     engine = server_of(wrapper).engine
     if wrapper.task == DETECTION and name not in FOR_DETECTORS:
@@ -84,10 +99,13 @@ def resolved(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> di
         if field not in known or not (type(value) is expected or (expected, type(value)) == (float, int)):
             raise ValueError(f"Cannot set {name}.{field} to {value!r}. Its settings and their defaults are {known}.")
     kind = "segmenter" if engine.task.dense else "CNN" if engine.targets.statistics else "classifier"
-    return known | TUNED["detector" if wrapper.task == DETECTION else kind].get(name, {}) | dict(fields)
+    kind = "detector" if wrapper.task == DETECTION else kind
+    return known | AUTHORS.get(kind, {}).get(name, {}) | TUNED.get((kind, batch_size), {}).get(name, {}) | dict(fields)
 
 
-def variants(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def variants(
+    name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper, batch_size: int = 1
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each one's title, method and `resolved` settings. A list among the fields makes one variant a value."""
     lists = {field: value if isinstance(value, list) else [value] for field, value in fields.items()}
     if not all(lists.values()):
@@ -95,7 +113,7 @@ def variants(name: str, fields: Mapping[str, Any], wrapper: SwiTTAWrapper) -> It
     for values in itertools.product(*lists.values()):
         picked = dict(zip(lists, values, strict=True))
         title = " ".join([name, *(f"{field}={picked[field]}" for field in lists if len(lists[field]) > 1)])
-        yield title, name, resolved(name, picked, wrapper)
+        yield title, name, resolved(name, picked, wrapper, batch_size)
 
 
 def build(name: str, settings: Mapping[str, Any], seed: int, load: Callable[[SwiTTAConfig], SwiTTAWrapper]) -> Any:

@@ -27,7 +27,10 @@ class Queries(NamedTuple):
 
 
 class Method(ABC):
-    """Built from a model of its own. Sees a stream's pixels in order, and never a label or a domain."""
+    """Built from a model of its own. Sees a stream's pixels in order, and never a label or a domain.
+
+    One that has a `calibrate(batches)` is first given the clean images' pixels.
+    """
 
     @abstractmethod
     def __call__(self, pixels: Tensor) -> Tensor | Queries | SwiTTAOutput:
@@ -78,25 +81,29 @@ def _restandardised(share: float, eps: float, norm: Any, given: tuple[Tensor, ..
     return torch.addcmul(shift[:, None, None], values, scale[:, None, None]).to(hidden.dtype), *rest
 
 
-def norm_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The scales and shifts of the BatchNorms in a CNN, or of the LayerNorms in a transformer."""
-    layered = any(isinstance(module, nn.LayerNorm) for module in model.modules())
-    if not layered:
-        use_batch_statistics(model)
-    kind = nn.LayerNorm if layered else nn.BatchNorm2d
-    return [parameter for module in model.modules() if isinstance(module, kind) for parameter in module.parameters()]
+def norm_parameters(model: nn.Module, share: float = 1.0) -> list[nn.Parameter]:
+    """The scales and shifts of a model's norms of every kind, or of the first `share` of them."""
+    named = (module for module in model.modules() if any("Norm" in kind.__name__ for kind in type(module).__mro__))
+    norms = [own for module in named if (own := list(module.parameters(recurse=False)))]
+    if not norms:
+        raise ValueError(f"This method trains the scales and shifts of norms, and {type(model).__name__} has none.")
+    return [parameter for own in norms[: max(1, int(share * len(norms)))] for parameter in own]
 
 
 class GradientMethod(Method):
     """A baseline that trains some of a model's own parameters, in eval mode."""
 
-    def __init__(self, model: nn.Module, parameters: Iterable[nn.Parameter], rate: float, adam: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: Iterable[nn.Parameter], rate: float, adam: bool, nesterov: bool = False
+    ) -> None:
         if not 0 < rate < float("inf"):
             raise ValueError(f"learning_rate must be a positive number, got {rate!r}.")
         self.model = model.eval().requires_grad_(False)
         self.parameters = [parameter.requires_grad_() for parameter in parameters]
         self.optimizer: torch.optim.Optimizer = (
-            torch.optim.Adam(self.parameters, rate) if adam else torch.optim.SGD(self.parameters, rate, momentum=0.9)
+            torch.optim.Adam(self.parameters, rate)
+            if adam
+            else torch.optim.SGD(self.parameters, rate, momentum=0.9, nesterov=nesterov)
         )
 
     def gradients(self, loss: Tensor) -> list[Tensor]:

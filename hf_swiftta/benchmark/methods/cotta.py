@@ -29,7 +29,7 @@ def scales_and_flips(model: nn.Module, pixels: Tensor, shape: torch.Size) -> Ite
 class CoTTA(GradientMethod):
     """A student learns from its own moving average, and a few of its weights return to the source at every step.
 
-    The teacher's answer is the output and the target. Where the source model is unsure of an image,
+    The teacher's answer is the output, and its class the target. Where the source model is unsure of a pixel,
     that answer is the mean over augmented views.
     """
 
@@ -52,12 +52,12 @@ class CoTTA(GradientMethod):
     def __call__(self, pixels: Tensor) -> Tensor:
         with torch.no_grad():
             target = self.teacher(pixel_values=pixels).logits.float().softmax(1)
-            sureness = self.source(pixel_values=pixels).logits.float().softmax(1).amax(1)
-            unsure = sureness.reshape(len(pixels), -1).mean(1) < self.confidence
-            if unsure.any():
-                views = [logits.softmax(1) for logits in self.views(self.teacher, pixels[unsure], target.shape)]
-                target[unsure] = torch.stack(views).mean(0)
-        self.step(self.gradients(nn.functional.cross_entropy(self.student(pixel_values=pixels).logits.float(), target)))
+            sure = self.source(pixel_values=pixels).logits.float().softmax(1).amax(1, keepdim=True) > self.confidence
+            if not sure.all():
+                views = [logits.softmax(1) for logits in self.views(self.teacher, pixels, target.shape)]
+                target = torch.where(sure, target, torch.stack(views).mean(0))
+        logits = self.student(pixel_values=pixels).logits.float()
+        self.step(self.gradients(nn.functional.cross_entropy(logits, target.argmax(1))))
 
         generator = torch.Generator(pixels.device).manual_seed(int(self.draws))
         self.draws += 1

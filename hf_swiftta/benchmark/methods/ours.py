@@ -56,6 +56,16 @@ def expert_ids(model: SwiTTAWrapper) -> set[int]:
     return {number for expert in model.experts for number in (expert.id, *expert.merged)}
 
 
+def head_start(model: SwiTTAWrapper) -> list[str]:
+    """A note for the report, if our methods begin with experts that have learnt."""
+    if not (images := sum(expert.images for expert in model.experts)):
+        return []
+    return [
+        f"Not a cold start: the bank's {len(model.experts)} experts had already learnt from {images:,} images, "
+        "and the baselines from none."
+    ]
+
+
 def bank_facts(model: SwiTTAWrapper, routes: Sequence[int], started_with: Set[int] = frozenset()) -> dict[str, Any]:
     """What a stream did to the bank, given the expert that served each frame."""
     return {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...objective import entropy
-from .base import GradientMethod, logits_of, norm_parameters
+from .base import GradientMethod, logits_of, norm_parameters, use_batch_statistics
 
 
 class ROID(GradientMethod):
@@ -27,8 +27,11 @@ class ROID(GradientMethod):
         source_momentum: float = 0.99,
         temperature: float = 1 / 3,
         consistency: float = 1.0,
+        adam: bool = False,
+        nesterov: bool = False,
     ) -> None:
-        super().__init__(model, norm_parameters(model), learning_rate)
+        use_batch_statistics(model)
+        super().__init__(model, norm_parameters(model), learning_rate, adam, nesterov)
         self.source_momentum, self.temperature, self.consistency = source_momentum, temperature, consistency
         self.source = [parameter.detach().clone() for parameter in self.parameters]
         self.tendency: Tensor | None = None  # the moving average of predictions

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...objective import entropy
-from .base import GradientMethod, logits_of, norm_parameters
+from .base import GradientMethod, logits_of, norm_parameters, use_batch_statistics
 
 
 class SAR(GradientMethod):
@@ -24,13 +24,14 @@ class SAR(GradientMethod):
         margin: float = 0.4,
         radius: float = 0.05,
         reset_below: float = 0.2,
+        adam: bool = False,
+        nesterov: bool = False,
     ) -> None:
-        parameters = norm_parameters(model)
-        super().__init__(model, parameters[: 2 * (3 * len(parameters) // 8)], learning_rate)
+        self.batch_bound = use_batch_statistics(model)
+        super().__init__(model, norm_parameters(model, 0.75), learning_rate, adam, nesterov)
         self.margin, self.radius, self.reset_below = margin, radius, reset_below
         self.source = [parameter.detach().clone() for parameter in self.parameters]
         self.average: float | None = None
-        self.batch_bound = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
 
     def __call__(self, pixels: Tensor) -> Tensor:
         logits = logits_of(self.model, pixels)

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from ...hub.disk import write_atomically
 from ...media.images import load_image
 from ..costs import Yardstick
-from ..datasets.acdc import Frame, Route
+from ..datasets.acdc import Frame, Route, shrunk
 from ..methods.base import Method
 from ..runner import Runner
 from ..scoring.segmentation import Tally
@@ -34,6 +34,7 @@ class Job:
     method: str
     route: Route
     seed: int
+    size: Sequence[int]
     folder: Path
 
     def tally(self) -> Tally:
@@ -75,7 +76,7 @@ class Job:
             return torch.from_numpy(np.array(masks[index]["label"])).long()
 
         images = (load_image(pictures[index]["image"]) for index in self.route.frames[tally.position :])
-        for batch in runner.run(method, images, progress, plain):
+        for batch in runner.run(method, (shrunk(image, self.size) for image in images), progress, plain):
             tally.time(batch, plain)
             tally.score(batch, self.route, frames, truth)
             if tally.position == len(self.route.frames) or time.monotonic() - saved >= save_every:

@@ -17,7 +17,7 @@ from ..costs import Yardstick
 from ..datasets.real import Stream
 from ..datasets.reels import Reel
 from ..methods.autocontrast import autocontrast
-from ..methods.ours import Source, bank_facts, expert_ids
+from ..methods.ours import Source, bank_facts, expert_ids, head_start
 from ..methods.recentre import Recentre
 from ..runner import Batch, Runner
 from ..scoring.real import kept_of, rows
@@ -139,7 +139,7 @@ class Benchmark:
 
     def _adapt(self, subject: Subject, stream: Stream, order: list[int]) -> dict[str, Tensor]:
         model, before_cfa, after_cfa, routes, seconds = subject.fresh(), [], [], [], 0.0
-        started_with = expert_ids(model)
+        started_with, notes = expert_ids(model), head_start(model)
         plain = Yardstick(Source.bare(model.model), self.options.time_every)
         reel = Reel([stream.reel.frames[index] for index in order], "")
         for batch in _shown(subject, model, reel, stream.name, before=plain):
@@ -149,6 +149,7 @@ class Benchmark:
             seconds += batch.seconds
         facts = {
             **bank_facts(model, routes, started_with),
+            "notes": notes,
             "cost": seconds / len(routes) / plain.per_image,
             "plain_seconds_per_image": plain.per_image,
         }

@@ -28,6 +28,7 @@ from ..datasets.chains import GROUPS, SETTINGS, Factors
 from ..datasets.corpus import Photos
 from ..datasets.corruptions import EXTRA, STANDARD, UNITTA_ORDER
 from ..datasets.photo_stream import Stream
+from ..methods.ours import head_start
 from ..reports.classification import publish
 from ..runner import Runner
 from ..scoring.classification import Outcome, Trace, traces
@@ -52,7 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     about = "class setting, then domain setting, such as n1-nu; or the groups paper and all (default: i1-i1)"
     add("--settings", nargs="+", choices=(*SETTINGS, *GROUPS), default=["i1-i1"], metavar="NAME", help=about)
-    add("--samples", type=positive, help="a stream's length (default: as many as one domain has photos)")
+    add("--samples", type=positive, help="a stream's length (default: UniTTA's on a published set, or one domain's)")
     add("--batch-size", type=positive, default=16, help="default: 16; the paper has 64")
     add("--seeds", nargs="+", type=int, default=[0])
     for factor in fields(Factors):
@@ -63,6 +64,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--clean-after", type=positive, default=0, metavar="N", help="then score N clean photos, apart from the rest")
     launch.add_timing_flag(parser, 8)
     add("--output", type=Path, help="a folder for the report, plots, results.json, finished jobs and the bank")
+    add("--jobs", type=Path, help="a folder for finished jobs that several runs share (default: in --output)")
     names = [*(name for name in methods.BASELINES if name != "cotta"), *methods.REFINERS, *methods.OURS]
     launch.add_common_flags(parser, names, own_methods=True)
 
@@ -84,15 +86,23 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def streams(
-    args: argparse.Namespace, photos: Callable[[str], tuple[Mapping[str, Photos], Photos | None]]
+    args: argparse.Namespace,
+    photos: Callable[[str], tuple[Mapping[str, Photos], Photos | None]],
+    quota: Callable[[str], int] | None = None,
 ) -> list[Stream]:
-    """`photos` gives a setting's corrupted photos by domain, and its clean ones if there are any."""
+    """`photos` gives a setting's corrupted photos by domain, and its clean ones if there are any.
+
+    For a published set, `quota` gives the images at which UniTTA's commonest cell of a domain and a class is full.
+    """
     factors, made = Factors(*(getattr(args, factor.name) for factor in fields(Factors))), []
     for setting, seed in itertools.product(args.settings, args.seeds):
         domains, clean = photos(setting)
         if clean is None and (args.clean_share or args.clean_after):
             raise ValueError("--clean-share and --clean-after need labelled clean photos. Name them with --clean.")
-        length = args.samples or max(len(own.labels) for own in domains.values())
+        largest = max((own.labels for own in domains.values()), key=len)
+        length = args.samples or len(largest)
+        if quota and not args.samples:
+            length = factors.length(setting, len(domains), len(set(largest.tolist())), quota(setting), seed)
         extras = (clean, args.clean_share, args.noise_share, args.clean_after)
         made.append(Stream(domains, setting, length, seed, factors, *extras))
     return made
@@ -130,9 +140,11 @@ class Benchmark:
         self.runner = Runner(base.image_processor, args.batch_size, self.accelerator.device, channels)
         self.base = base if base.is_calibrated or subject.clean else None
         self.variants = list(self._variants(base))
-        if "recentre" in args.methods and subject.clean is None:
-            raise ValueError("recentre needs the mean features of clean photos. Name some with --source.")
+        # A calibration empties a bank.
+        self.notes = head_start(base) if methods.OURS.keys() & set(args.methods) and subject.clean is None else []
         for _, method, settings in self.variants:
+            if methods.calibrates(method) and subject.clean is None:
+                raise ValueError(f"{method} needs clean photos to calibrate on. Name some with --source.")
             if method in methods.OURS and subject.clean is None:
                 if not subject.load(SwiTTAConfig(**settings)).is_calibrated:
                     raise ValueError(f"No calibration ships for {subject.name}. Name clean photos with --source.")
@@ -145,15 +157,15 @@ class Benchmark:
         for method, own in chosen.items():
             if self.args.window and method in ("cfa", "swiftta", "swiftta-paper"):
                 own = {"cfa": "window", "cfa_window": self.args.window, **own}
-            variants += methods.variants(method, own, base)
+            variants += methods.variants(method, own, base, self.args.batch_size)
         return variants
 
     def _job(self, title: str, method: str, settings: Mapping[str, Any], stream: Stream) -> Job:
         args = self.args
         pass_ = (self.subject.name, args.batch_size, self.accelerator.mixed_precision, args.attention)
-        own: object = self.subject.clean_name if method in (*methods.OURS, "recentre") else None
+        own: object = self.subject.clean_name if method in methods.OURS or methods.calibrates(method) else None
         if ".py:" in method:
-            own = Path(method.rpartition(":")[0]).read_bytes()
+            own = (own, Path(method.rpartition(":")[0]).read_bytes())
         name = launch.job_name(method.rpartition(":")[2], pass_, stream.identity, settings, own)
         return Job(title, method, settings, stream, name)
 
@@ -169,7 +181,7 @@ class Benchmark:
 
     def run(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            place, accelerator = Path(self.args.output or scratch, "jobs"), self.accelerator
+            place, accelerator = self.args.jobs or Path(self.args.output or scratch, "jobs"), self.accelerator
             # A job's owner does not depend on what is finished, so machines need share no disk.
             leaders = sorted((job for job in self.jobs if job.method not in methods.REFINERS), key=lambda j: j.title)
             passes = [
@@ -204,7 +216,9 @@ class Benchmark:
         refiners = {job.name: refiner for job, refiner in zip(jobs[1:], others, strict=True)}
         with self.accelerator.autocast():
             if isinstance(method, methods.SwiTTA) and self.subject.clean:
-                method.wrapper.calibrate(self.subject.clean())
+                method.wrapper.calibrate(self.subject.clean(), reset=True)
+            elif hasattr(method, "calibrate") and self.subject.clean:
+                method.calibrate(self.runner.pixels(self.subject.clean()))
             for refiner in others:
                 if isinstance(refiner, methods.Recentre) and self.subject.clean:
                     clean = self.runner.run(method, self.subject.clean())
@@ -227,9 +241,9 @@ class Benchmark:
         space = None
         if self.base is not None:
             if self.subject.clean:
-                self.base.calibrate(self.subject.clean())
+                self.base.calibrate(self.subject.clean(), reset=True)
             space = server_of(self.base).keeper.state.calibrated().space
-        publish(args, self.accelerator, self.subject.name, self.data, outcomes, space, bank)
+        publish(args, self.accelerator, self.subject.name, self.data, self.notes, outcomes, space, bank)
 
 
 def _read(job_folder: Path) -> Trace:

@@ -27,6 +27,7 @@ def publish(
     accelerator: Accelerator,
     model: str,
     data: str,
+    notes: Sequence[str],
     outcomes: Sequence[Outcome],
     space: SourceSpace | None,
     bank: Package | None,
@@ -36,12 +37,13 @@ def publish(
         f"{model} on {data}, batch {args.batch_size}, seeds {' '.join(map(str, args.seeds))}, "
         f"{outcomes[0].scored.sum()} scored images in the first stream."
     )
-    report = "\n\n".join([literal(title), *tables(records, paired, study)])
+    report = "\n\n".join([literal(title), *notes, *tables(records, paired, study)])
     print(report)
     if args.output:
         from . import classification_plots  # Matplotlib takes a second
 
-        launch.write_results(args, accelerator, {"runs": records, "paired": paired, "domains": study}, report)
+        results = {"notes": notes, "runs": records, "paired": paired, "domains": study}
+        launch.write_results(args, accelerator, results, report)
         classification_plots.draw(args.output, outcomes, records, study)
         print(f"\nTables, plots{', the bank' if bank else ''} and results.json are in {args.output}")
     if bank:

@@ -31,7 +31,7 @@ def report(records: Sequence[Mapping[str, Any]]) -> str:
     notes = dict.fromkeys(
         literal(f"{r['model']}, {r['stream'].removesuffix(', second half')}. {line}")
         for r in records
-        for line in alarms(r["experts"])
+        for line in (*r.get("notes", ()), *alarms(r["experts"]))
     )
     legend = (
         "Errors in percent; in low light and on cameras, disagreement with the unadapted model in good light. "

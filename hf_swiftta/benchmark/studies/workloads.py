@@ -100,7 +100,8 @@ class Workloads:
         if name == "plain":
             return Source.bare(self.base.model)
         if name == "tent":
-            return Tent(copy.deepcopy(self.base.model), 1e-6, adam=self.base.task != CLASSIFICATION)
+            dense = self.base.task != CLASSIFICATION
+            return Tent(copy.deepcopy(self.base.model), 1e-6, adam=dense, batch_statistics=not dense)
         if name == "onnx-plain":
             return self._under_onnx(name, Source.bare(self.base.model).model, ["logits"])
         kind, state = name.partition("-")[0], self._learnt(_experts_of(name))
