@@ -32,6 +32,7 @@ STRUCTURAL = (
     "delta_units",
     "optimizer",
     "class_term",
+    "align_blocks",
     "batch_norm",
     "common_share",
 )
@@ -64,6 +65,7 @@ class SwiTTAConfig:
     prompts: Annotated[int, Field(ge=0, le=256)] | None = None
     delta_units: Literal["relative", "plain"] | None = None
 
+    align_blocks: bool | None = None
     alignment_weight: _Weight | None = None
     entropy_weight: _Weight | None = None
     class_term: bool | None = None
@@ -73,7 +75,7 @@ class SwiTTAConfig:
     learning_rate: _Positive | None = None
     gradient_momentum: _Momentum | None = None
     variance_momentum: _Momentum | None = None
-    schedule: Literal["age", "gap", "constant"] | None = None
+    schedule: Literal["age", "gap", "constant", "batch"] | None = None
     images_per_step: Annotated[int, Field(ge=1)] | None = None
     settle_after: Annotated[int, Field(ge=0)] | None = None
     budget: Annotated[float, Field(ge=1)] | None = None
@@ -118,6 +120,7 @@ class Settings:
     layer_norms: bool = True
     prompts: int = 0
     delta_units: str = "relative"
+    align_blocks: bool = False
     alignment_weight: float = 1.0
     entropy_weight: float = 0.02
     class_term: bool = True

@@ -38,6 +38,7 @@ _PAPER_VIT: Fields = {
     "learning_rate": 5e-3,
     "gradient_momentum": 0.0,
 }
+_PAPER_BLOCKS: Fields = {"align_blocks": True, "schedule": "batch", "images_per_step": 1}
 #: TRIBE's rate and common share, up to a number of classes: CIFAR-10, CIFAR-100, ImageNet.
 _TRIBE = ((10, 0.01, 0.0), (100, 0.05, 0.1), (float("inf"), 0.5, 0.5))
 
@@ -55,7 +56,11 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     given = {name: value for name, value in fields.items() if value is not None}
     if fault := unsuited(given, task, targets):
         raise ValueError(fault)
-    preset = _preset(config.preset, task, targets) | {name: off for name, off, _ in _impossible(task, targets)}
+    impossible = {name: off for name, off, _ in _impossible(task, targets)}
+    preset = _preset(config.preset, task, targets) | impossible
+    blocks = given.get("align_blocks", "align_blocks" not in impossible and not given.get("class_term"))
+    if config.preset == "paper" and blocks:
+        preset |= _PAPER_BLOCKS
     # In a config with every field filled in, as a bank's is, only a value other than the preset's was asked for.
     complete, usual = given.keys() >= fields.keys() - set(OVERRIDES), vars(Settings(**preset))
     for names, reason in _idle(task, targets, {**usual, **given}):
@@ -64,6 +69,8 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     settings = Settings(**(preset | given))
     if not (settings.alignment_weight or settings.entropy_weight):
         raise ValueError("alignment_weight and entropy_weight are both 0, so there is no loss. Raise one of them.")
+    if settings.align_blocks and settings.class_term:
+        raise ValueError("class_term is known at the head alone. With align_blocks=True, set class_term=False.")
     return settings
 
 
@@ -112,6 +119,8 @@ def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
         yield "equaliser", False, "it is for detectors, and for classifiers whose patches do not overlap"
     elif network.patch_projection is None and not boxes:
         yield "equaliser", False, "its first layer is no plain convolution over patches that do not overlap"
+    if not (network.block_outputs and targets.norms) or task.dense:
+        yield "align_blocks", False, "it is for ViT and DeiT classifiers, which have a class token"
     if not network.prompted_blocks:
         yield "prompts", 0, "only ViT and DeiT take extra tokens, for which a grid has no place"
     elif not targets.norms:

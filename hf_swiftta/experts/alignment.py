@@ -27,6 +27,25 @@ class AcrossImages:
         return lambda _: torch.stack([features := read(), features.square()], dim=1)
 
 
+class AtEveryBlock:
+    """The paper's, after FOA: a ViT's class token at each depth. The last alone diverges at the paper's weights."""
+
+    watch_every = 1
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        self.points, self.widths = points, [sum(point.channels for point in points)]  # as one layer: Eq. 6 is a sum
+
+    def watch(self, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
+        seen = Seen()
+        for point in self.points:
+
+            def keep(hidden: Tensor, point: Point = point) -> None:
+                seen[point] = torch.stack([token := hidden[:, 0].float(), token.square()], dim=1)
+
+            point.tap(taps, keep)
+        return lambda _: torch.cat([seen[point] for point in self.points], dim=2)
+
+
 class WithinImages:
     """A segmenter's: each channel over an image's positions, at many depths."""
 
@@ -59,4 +78,4 @@ class Answers:
         return lambda logits: raw_moments(logits, images)
 
 
-Alignment = AcrossImages | WithinImages | Answers
+Alignment = AcrossImages | AtEveryBlock | WithinImages | Answers

@@ -16,7 +16,7 @@ from ..models.targets import Targets
 from ..objective import QUIET_RANK, Target, class_direction, disagreement, entropy, fit_class_term, shifted
 from ..statistics import track
 from . import matching
-from .alignment import Alignment
+from .alignment import Alignment, AtEveryBlock
 from .course import Course, allowance
 from .depth import FEW_CLASSES
 from .equaliser import PRIOR_SCENES, Equaliser
@@ -29,7 +29,7 @@ FEEDBACK_WEIGHT = 0.1  # of the cross-entropy to what CFA believes
 LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
 COPY_DTYPE = torch.bfloat16  # of the guard's copy, which need not be exact and would swell the resume file
 _NONE_PENDING = {"pending_images": torch.tensor(0), "pending_passes": torch.tensor(0)}
-_RANKS = {"target": 0, "class_free": QUIET_RANK}
+_RANKS = {"target": 0, "class_free": QUIET_RANK, "blocks": 0}
 
 
 class GradientLearner(Learner):
@@ -38,8 +38,14 @@ class GradientLearner(Learner):
     def __init__(
         self, network: Network, targets: Targets, alignment: Alignment, one_class: bool, settings: Settings
     ) -> None:
-        self.network, self.norms, self.alignment, self.settings = network, targets.norms, alignment, settings
+        self.network, self.norms, self.settings = network, targets.norms, settings
         self.has_classes = one_class and network.head.has_slopes
+        # By the name of their statistics in the source. Calibration measures all.
+        self.alignments = {"target": alignment}
+        if network.block_outputs and not network.findings.form.dense:
+            self.alignments["blocks"] = AtEveryBlock(network.block_outputs)
+        self.aligned = "blocks" if settings.align_blocks else "target"
+        self.alignment = self.alignments[self.aligned]
         self.route_point = network.route_point(network.norms[targets.route]) if targets.route else None
         self.token_width = self.route_point.channels if self.route_point else 0
         self.parts: dict[str, LayerNormDeltas | Prompts] = {}
@@ -60,10 +66,12 @@ class GradientLearner(Learner):
         norms, tokens = matching.watch(self.network, list(self.norms.values()), taps, images), list[Tensor]()
         if route := self.route_point:
             route.tap(taps, lambda hidden: tokens.append(self.network.patches(route.tokens(hidden, images)).float()))
-        moments, profiles = self.alignment.watch(taps, images), self.equaliser.survey(taps) if self.equaliser else None
+        moments = {name: alignment.watch(taps, images) for name, alignment in self.alignments.items()}
+        profiles = self.equaliser.survey(taps) if self.equaliser else None
 
         def measure(logits: Tensor) -> Tensors:
-            measured, none = {"moments": moments(logits)}, logits.new_zeros(images, 0, dtype=torch.float32)
+            measured = {name: read(logits) for name, read in moments.items()}
+            none = logits.new_zeros(images, 0, dtype=torch.float32)
             measured["norm_moments"] = norms()
             measured["token_mean"] = tokens[0].mean(1) if tokens else none
             measured["token_variance"] = tokens[0].var(1, correction=0) if tokens else none
@@ -82,17 +90,19 @@ class GradientLearner(Learner):
         }
         if self.equaliser:
             source["profile"] = measurements["profile"].mean(0)
-        moments = {"target": measurements["moments"]}
+        moments = {name: measurements[name] for name in self.alignments}
         if "class_direction" in measurements:
-            source["class_term"] = fit_class_term(measurements["moments"][:, 0], measurements["class_direction"])
+            source["class_term"] = fit_class_term(moments["target"][:, 0], measurements["class_direction"])
             moments["class_free"] = shifted(moments["target"], source["class_term"] * measurements["class_direction"])
         for prefix, values in moments.items():
-            target = Target.fit(values, self.alignment.widths, _RANKS[prefix])
+            target = Target.fit(values, self._widths(prefix), _RANKS[prefix])
             source |= {f"{prefix}.{name}": tensor for name, tensor in vars(target).items()}
         return source
 
+    def _widths(self, prefix: str) -> list[int]:
+        return self.alignments.get(prefix, self.alignments["target"]).widths
+
     def source_shapes(self) -> Shapes:
-        features = sum(self.alignment.widths)
         shapes: Shapes = {
             "norm_deviation": (sum(self.layout().values()),),
             "norm_levels": (2, sum(self.layout().values())),
@@ -101,8 +111,9 @@ class GradientLearner(Learner):
             **({"class_term": ()} if self.has_classes else {}),
             **({"profile": tuple(self.equaliser.initial().shape)} if self.equaliser else {}),
         }
-        for prefix in ("target", "class_free") if self.has_classes else ("target",):
-            shapes |= {f"{prefix}.{name}": shape for name, shape in Target.shapes(features, _RANKS[prefix]).items()}
+        for prefix in (*self.alignments, *["class_free"] * self.has_classes):
+            own = Target.shapes(sum(self._widths(prefix)), _RANKS[prefix])
+            shapes |= {f"{prefix}.{name}": shape for name, shape in own.items()}
         return shapes
 
     # Experts
@@ -257,6 +268,8 @@ class GradientLearner(Learner):
             slopes = torch.zeros_like(values)
             for expert_id, rows in pupils.items():
                 slopes[rows] = targets[expert_id].slope(running[expert_id])
+            if settings.align_blocks:  # Eq. 6 in the features' own units, and an image's weight in Eq. 7
+                slopes *= (1 - settings.statistics_momentum) * source["blocks.deviation"].square().sum()
             loss = settings.alignment_weight * (moments * slopes.to(moments.device)).sum()
             if settings.entropy_weight:
                 loss = loss + settings.entropy_weight * entropy(logits).sum()
@@ -283,7 +296,9 @@ class GradientLearner(Learner):
         return self.network.outputs > FEW_CLASSES or bool(expert.offset and expert.offset.lopsided())
 
     def _target(self, source: Tensors, expert: Expert) -> Target:
-        prefix = "class_free" if self.settings.class_term and self._believed(expert) else "target"
+        prefix = "class_free" if self.settings.class_term and self._believed(expert) else self.aligned
+        if f"{prefix}.mean" not in source:
+            raise ValueError("This calibration is too old for align_blocks=True. Calibrate again, or set it to False.")
         return Target(*(source[f"{prefix}.{field.name}"] for field in fields(Target)))
 
     def _accumulate(self, expert: Expert, target: Target, running: Tensor, sums: Tensors, images: int) -> Expert:
@@ -334,9 +349,8 @@ class GradientLearner(Learner):
             )
             descent += float((gradient * directions[name]).sum())
             state[f"{name}.pending"] = torch.zeros_like(gradient)
+        pace = expert.course.pace(self.settings) or 1
+        rate = step_size(self.settings, Progress(expert.course.age, gap, descent, pace, int(state["pending_images"])))
         state |= _NONE_PENDING
-        rate = step_size(
-            self.settings, Progress(expert.course.age, gap, descent, expert.course.pace(self.settings) or 1)
-        )
         tensors = {name: expert.tensors[name] - rate * directions[name] for name in self.parts}
         return replace(expert, tensors={**expert.tensors, **tensors}, resume=state, steps=expert.steps + 1)

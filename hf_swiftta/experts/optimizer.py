@@ -15,6 +15,7 @@ from ..config import Settings
 EPSILON = 1e-8
 HALVING_IMAGES = 200  # "age": the step size is halved after this many backward passes, a third after twice as many
 GAP_SHARE = 0.1  # "gap": one step aims to close at most this share of the gap
+PAPERS_BATCH = 64  # "batch": the step size is for this many images, and fewer make their share of a step
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Progress:
     gap: float  # in excess of chance
     descent: float  # how fast the loss falls along the step's direction
     pace: float = 1.0  # the share of its lessons that take a backward pass
+    images: int = 1  # behind this step
 
 
 def adam(gradient: Tensor, state: Tensor, step: int, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -52,4 +54,4 @@ def step_size(settings: Settings, progress: Progress) -> float:
         return rate / (1 + progress.age / HALVING_IMAGES)
     if settings.schedule == "gap":
         return min(rate * min(1.0, progress.gap) ** 0.5, GAP_SHARE * progress.gap / max(progress.descent, EPSILON))
-    return rate
+    return rate * progress.images / PAPERS_BATCH if settings.schedule == "batch" else rate

@@ -48,7 +48,7 @@ from .manifest import (
 )
 
 _RECORDED = ("name", "images", "steps", "first_gap", "gap", "pinned", "shallow", "score")
-_LATER = ("norm_levels",)  # of a learner's source: what format 1 did not measure
+_LATER = ("norm_levels", "blocks")  # the parts of a learner's source that format 1 did not measure
 _EVIDENCE = {"hearings": HEARD, "answers": WINDOW}  # a standing's tensors, and their most rows
 
 
@@ -282,9 +282,8 @@ def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibrati
         if (exposure.black == exposure.white).any():
             raise damaged(shelf.where, "the exposure's black and white must differ")
     measured = engine.learner.source_shapes() if manifest.calibration.images else {}
-    measured = {
-        name: shape for name, shape in measured.items() if name not in _LATER or f"source.{name}" in shelf.tensors
-    }
+    absent = tuple(part for part in _LATER if not any(name.startswith(f"source.{part}") for name in shelf.tensors))
+    measured = {name: shape for name, shape in measured.items() if not name.startswith(absent)}
     return Calibration(
         **manifest.calibration.model_dump(),
         space=space,

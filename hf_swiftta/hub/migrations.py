@@ -34,7 +34,7 @@ def _manifest_1(data: dict[str, Any]) -> None:
     """The new stages are on, as in a new wrapper. They do nothing until a calibration has measured their source."""
     default = data["config"]["preset"] == "default"
     data["config"] |= {"exposure": default, "recentre": default and data["base"]["task"] == CLASSIFICATION}
-    data["config"]["budget"] = 2.0
+    data["config"] |= {"budget": 2.0, "align_blocks": False}
     data["calibration"] |= {"score": None, "answer": None}
     for expert in data["experts"]:
         expert |= {"shallow": False, "score": None, "offset": None}
@@ -44,6 +44,7 @@ def _manifest_1(data: dict[str, Any]) -> None:
 
 def _undo_1(data: dict[str, Any]) -> None:
     del data["route"], data["config"]["exposure"], data["config"]["recentre"], data["config"]["budget"]
+    del data["config"]["align_blocks"]
     del data["calibration"]["score"], data["calibration"]["answer"], data["calibration"]["few_scenes"]
     for expert in data["experts"]:
         del expert["shallow"], expert["score"], expert["offset"], expert["standing"], expert["course"]["credit"]

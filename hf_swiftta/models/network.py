@@ -56,6 +56,7 @@ class Network:
 
     probe_size: ClassVar[tuple[int, int] | None] = None
     prompted_blocks: Sequence[nn.Module] = ()  # that take extra tokens
+    block_outputs: Sequence[Point] = ()  # the later blocks' tokens, the class token first, once normalised
     first_norm: str | None = None  # the key of the first to adapt, if that is not left to the general rule
 
     def __init__(self, caller: Caller, architecture: str, findings: Findings) -> None:

@@ -35,6 +35,9 @@ class ViT(Network):
         self.first_norm = f"block{first}.attention"
         self.embeddings, self.final_norm = encoder.embeddings, encoder.layernorm
         self.early_blocks, self.prompted_blocks = tuple(encoder.layers[:first]), tuple(encoder.layers[first:])
+        # Earlier blocks have run by the time that the route is known.
+        readers = (*(block.layernorm_before for block in encoder.layers[max(1, first) :]), self.final_norm)
+        self.block_outputs = tuple(Point(norm, True, config.hidden_size, 2) for norm in readers)
         self.prefix_tokens = 2 if config.model_type == "deit" else 1
         self.patch_size = tuple(encoder.embeddings.patch_embeddings.patch_size)
         self.reads_tokens = isinstance(self.final_norm, nn.LayerNorm) and all(
@@ -46,7 +49,7 @@ class ViT(Network):
 
     def shortcut_modules(self) -> list[nn.Module]:
         tail = (self.last.attention, self.last.attention.o_proj, self.last.mlp) if self.last else ()
-        return [*self.prompted_blocks, *tail, self.final_norm]
+        return [*self.prompted_blocks, *tail, *(point.module for point in self.block_outputs)]
 
     def check_size(self, height: int, width: int, processor: Any) -> None:
         """Any size would run, with interpolated positions. One that nothing asked for is likelier to be a mistake."""
