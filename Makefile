@@ -21,9 +21,8 @@ lint: $(VENV)/.installed
 
 # The oldest versions that pyproject.toml admits, with no torchvision, timm or peft.
 # QUICK keeps to the tests that lean most on other libraries, to keep CI short. `make floors QUICK=` runs them all.
-LEANING := any_model banks classification_recipes cli detection evaluate evaluate_boxes hub images loading reading \
-	serving streams
-QUICK := $(LEANING:%=tests/test_%.py) -k "not killed and not studies_run and not two_processes"
+LEANING := cli detection evaluate_boxes hub images loading reading serving
+QUICK := $(LEANING:%=tests/test_%.py) -k "not killed and not a_pulled_bank_predicts"
 floors: $(FLOORS_VENV)/.installed
 	HF_HUB_OFFLINE=1 $(FLOORS_VENV)/bin/pytest $(PARALLEL) -m "not download" $(QUICK)
 

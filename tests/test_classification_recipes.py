@@ -202,6 +202,7 @@ def test_the_demo_on_a_users_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "SPELLS", (("clean", 8), ("gaussian_noise", 16)))
     demo.run(picture_folder(tmp_path / "photos", clean(3)), tmp_path / "out", str(tmp_path / "model"))
     assert "agreement" in capsys.readouterr().out and (tmp_path / "out" / "demo.png").is_file()
+    assert (tmp_path / "out" / "before-after.jpg").is_file()
     assert SwiTTAWrapper.from_pretrained(tmp_path / "out" / "bank").is_calibrated
 
 

@@ -27,6 +27,7 @@ PHOTOS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "cam
 MOST_PHOTOS = 24
 RUN = 8  # frames in a row that show one photo, each in a crop of its own, as a moving camera would
 ACCEPTED = 3  # of the base model's answers for a clean photo, since a cat is of several classes
+SHOWN = 4  # before and after: the last frame of each of the last noisy runs, whatever its answers
 SPELLS = ((CLEAN, 8), ("gaussian_noise", 80), ("contrast", 80), (CLEAN, 8), ("gaussian_noise", 40), ("contrast", 40))
 
 
@@ -76,6 +77,8 @@ def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
 
     model.save_pretrained(output / "bank")
     _draw(shots, output / "demo.png")
+    noisy = [shot for shot in shots if SPELLS[shot.spell][0] == "gaussian_noise"]
+    _before_and_after(noisy[RUN - 1 :: RUN][-SHOWN:], output / "before-after.jpg")
     rows = []
     for spell, (corruption, length) in enumerate(SPELLS):
         own = [shot for shot in shots if shot.spell == spell]
@@ -85,7 +88,18 @@ def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
     print(f"\nFrames whose answer is in the base model's top {ACCEPTED} for the clean photo. This is agreement, not")
     print("accuracy: the photos have no labels, and they recur, so it is no benchmark. Expert 0 is the base model.\n")
     print(table(["Condition", "Frames", "Experts", "Unadapted", "Adapted"], rows))
-    print(f"\nThe picture is {output / 'demo.png'}, and the bank is {output / 'bank'}")
+    print(f"\nThe bank, demo.png and before-after.jpg are in {output}")
+
+
+def _before_and_after(shots: Sequence[Shot], path: Path) -> None:
+    figure = Figure(figsize=(2.3 * len(shots), 2.85), layout="constrained")
+    for axes, shot in zip(figure.subplots(1, len(shots), squeeze=False).flat, shots, strict=True):
+        axes.imshow(shot.image)
+        axes.set_axis_off()
+        for line, (role, answer) in enumerate((("Before", shot.before), ("After", shot.after))):
+            text, colour = f"{role}: {answer.label.split(',')[0][:18]}", "#1b7837" if shot.agrees(answer) else "#b2182b"
+            axes.text(0, -0.1 - 0.11 * line, text, c=colour, size=11, transform=axes.transAxes, parse_math=False)
+    figure.savefig(path, dpi=100)
 
 
 def _draw(shots: Sequence[Shot], path: Path) -> None:

@@ -133,8 +133,14 @@ def write_run(
 ) -> None:
     """results.json, with the flags, versions and hardware, and report.md."""
     args.output.mkdir(parents=True, exist_ok=True)
-    run = {
-        "settings": vars(args),
+    run = {"settings": vars(args), **circumstances(device, **hardware)}
+    text = json.dumps(run | dict(results), indent=2, default=str, allow_nan=False)
+    disk.write_atomically(args.output / "results.json", (text + "\n").encode())
+    disk.write_atomically(args.output / "report.md", (report + "\n").encode())
+
+
+def circumstances(device: torch.device, **hardware: Any) -> dict[str, Any]:
+    return {
         "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in _PACKAGES}},
         "hardware": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -143,9 +149,6 @@ def write_run(
             **hardware,
         },
     }
-    text = json.dumps(run | dict(results), indent=2, default=str, allow_nan=False)
-    disk.write_atomically(args.output / "results.json", (text + "\n").encode())
-    disk.write_atomically(args.output / "report.md", (report + "\n").encode())
 
 
 def run(main: Callable[[], None]) -> None:
