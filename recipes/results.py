@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import torch
 
+from hf_swiftta.arguments import device
 from hf_swiftta.benchmark import launch
 from hf_swiftta.hub.disk import write_atomically
 
@@ -51,9 +51,10 @@ def commands(root: Path) -> dict[str, str]:
 
 def finished(root: Path) -> dict[str, dict[str, Any]]:
     """The results that their run's present command made."""
-    paths = {name: root / "results" / f"{name}.json" for name in commands(root)}
+    listed = commands(root)
+    paths = {name: root / "results" / f"{name}.json" for name in listed}
     found = {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}
-    return {name: result for name, result in found.items() if result["command"] == commands(root)[name]}
+    return {name: result for name, result in found.items() if result["command"] == listed[name]}
 
 
 def measured(name: str, command: str, data: Path) -> dict[str, Any]:
@@ -67,8 +68,7 @@ def measured(name: str, command: str, data: Path) -> dict[str, Any]:
     if done.returncode:
         raise ValueError(f"The run {name} failed with status {done.returncode}. Finished runs are kept.")
     if recipe not in WRITERS:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return {"command": command, **launch.circumstances(device), "printed": done.stdout.strip().splitlines()}
+        return {"command": command, **launch.circumstances(device(None)), "printed": done.stdout.strip().splitlines()}
     result = json.loads((data / output / "results.json").read_bytes())
     result["settings"] = {flag: value for flag, value in result["settings"].items() if flag not in PLACES}
     return {"command": command, **result}
@@ -115,7 +115,8 @@ def main() -> None:
             print(f"{name}: {listed[name]}", flush=True)
             text = json.dumps(measured(name, listed[name], args.data), indent=1)
             write_atomically(args.root / "results" / f"{name}.json", f"{text}\n".encode())
-    if due := [name for name in listed if name not in finished(args.root)]:
+    done = finished(args.root)
+    if due := [name for name in listed if name not in done]:
         print(f"Still to run: {' '.join(due)}")
     for page, text in list(pages(args.root)):
         write_atomically(page, text.encode())

@@ -36,14 +36,7 @@ class AtEveryBlock:
         self.points, self.widths = points, [sum(point.channels for point in points)]  # as one layer: Eq. 6 is a sum
 
     def watch(self, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
-        seen = Seen()
-        for point in self.points:
-
-            def keep(hidden: Tensor, point: Point = point) -> None:
-                seen[point] = torch.stack([token := hidden[:, 0].float(), token.square()], dim=1)
-
-            point.tap(taps, keep)
-        return lambda _: torch.cat([seen[point] for point in self.points], dim=2)
+        return _moments_at(self.points, slice(1), taps, images)
 
 
 class WithinImages:
@@ -55,15 +48,20 @@ class WithinImages:
         self.points, self.widths = points, [point.channels for point in points]
 
     def watch(self, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
-        seen = Seen()
-        for point in self.points:
+        return _moments_at(self.points, slice(None), taps, images)
 
-            def keep(hidden: Tensor, point: Point = point) -> None:
-                tokens = point.tokens(hidden, images).float()
-                seen[point] = torch.stack([tokens.mean(1), tokens.square().mean(1)], dim=1)
 
-            point.tap(taps, keep)
-        return lambda _: torch.cat([seen[point] for point in self.points], dim=2)
+def _moments_at(points: Sequence[Point], positions: slice, taps: Taps, images: int) -> Callable[[Tensor], Tensor]:
+    """Each channel's moments over some of an image's positions, with the points end to end."""
+    seen = Seen()
+    for point in points:
+
+        def keep(hidden: Tensor, point: Point = point) -> None:
+            tokens = point.tokens(hidden, images)[:, positions].float()
+            seen[point] = torch.stack([tokens.mean(1), tokens.square().mean(1)], dim=1)
+
+        point.tap(taps, keep)
+    return lambda _: torch.cat([seen[point] for point in points], dim=2)
 
 
 class Answers:

@@ -59,6 +59,8 @@ def for_bank(package: Package, config: SwiTTAConfig | None, fields: Mapping[str,
     config = changed(saved if config is None else config, fields)
     kept = list(OVERRIDES)
     # A preset's choice of features gives way to what the experts learnt on, and to what the calibration measured.
-    if package.manifest.experts or "source.blocks.mean" not in package.tensors(package.manifest.tensors):
+    if config.align_blocks is None and (
+        package.manifest.experts or "source.blocks.mean" not in package.tensors(package.manifest.tensors)
+    ):
         kept.append("align_blocks")
     return changed(config, {name: getattr(saved, name) for name in kept if getattr(config, name) is None})
