@@ -21,7 +21,7 @@ from transformers import SegformerConfig, SegformerForSemanticSegmentation, Segf
 from hf_swiftta.arguments import device, positive, seed
 from hf_swiftta.benchmark import launch
 from hf_swiftta.benchmark.datasets import IGNORED
-from hf_swiftta.benchmark.datasets.acdc import CLASSES
+from hf_swiftta.benchmark.datasets.acdc import CLASSES, FRAME, LABEL
 from hf_swiftta.benchmark.datasets.corruptions import CLEAN, corrupt
 from hf_swiftta.media.images import load_image, spread
 
@@ -77,8 +77,8 @@ def write_roads(output: Path, training: Sequence[Frame], day: Sequence[Frame], d
     for condition, (name, frames) in conditions.items():
         for index, (image, mask) in enumerate(spread(frames, FRAMES)):
             stem = f"{condition}/train/{name}/{name}_frame_{index:06d}"
-            save(corrupt(image, *WEATHER.get(condition, (CLEAN, 0)), index), "ROADS/rgb_anon", f"{stem}_rgb_anon.png")
-            save(mask, "ROADS/gt", f"{stem}_gt_labelTrainIds.png")
+            save(corrupt(image, *WEATHER.get(condition, (CLEAN, 0)), index), "ROADS/rgb_anon", stem + FRAME)
+            save(mask, "ROADS/gt", stem + LABEL)
 
 
 def batches(frames: Sequence[Frame], processor: SegformerImageProcessorPil, seed: int) -> Iterator[dict[str, Tensor]]:

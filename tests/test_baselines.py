@@ -149,8 +149,8 @@ def test_baselines_train_norms_of_every_kind_by_any_of_unittas_optimisers(build)
 
 
 def test_a_tuned_setting_holds_only_at_the_batch_size_of_its_search():
-    at = [resolved("roid", {}, calibrated(), size)["learning_rate"] for size in (16, 64)]
-    assert at == [TUNED["classifier", 16]["roid"]["learning_rate"], 2.5e-4] and at[0] != at[1]
+    at = [resolved("sar", {}, calibrated(), size)["learning_rate"] for size in (16, 64)]
+    assert at == [TUNED["classifier", 16]["sar"]["learning_rate"], 1e-3] and at[0] != at[1]
 
 
 @pytest.mark.parametrize("ratio", [0.0, 100.0])

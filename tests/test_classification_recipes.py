@@ -82,6 +82,7 @@ def test_the_curve_has_a_point_for_every_method(reference, tmp_path):
     ((panel, methods),) = curve.read([reference]).items()
     assert panel == ("bank", "error (%)") and methods.keys() == {"source", *METHODS}
     assert [cost for cost, _ in methods["source"]] == [1] * 4
+    assert curve.read([reference / "results.json"]) == {panel: methods}
     recipe("curve.py", reference, "-o", tmp_path / "curve.png")
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "results.json").write_text("{}")

@@ -91,13 +91,17 @@ def run(folder: Path | None, output: Path, name: str = MODEL) -> None:
     print(f"\nThe bank, demo.png and before-after.jpg are in {output}")
 
 
+def _caption(role: str, answer: Classification) -> str:
+    return f"{role}: {answer.label.split(',')[0][:18]}"
+
+
 def _before_and_after(shots: Sequence[Shot], path: Path) -> None:
     figure = Figure(figsize=(2.3 * len(shots), 2.85), layout="constrained")
     for axes, shot in zip(figure.subplots(1, len(shots), squeeze=False).flat, shots, strict=True):
         axes.imshow(shot.image)
         axes.set_axis_off()
         for line, (role, answer) in enumerate((("Before", shot.before), ("After", shot.after))):
-            text, colour = f"{role}: {answer.label.split(',')[0][:18]}", "#1b7837" if shot.agrees(answer) else "#b2182b"
+            text, colour = _caption(role, answer), "#1b7837" if shot.agrees(answer) else "#b2182b"
             axes.text(0, -0.1 - 0.11 * line, text, c=colour, size=11, transform=axes.transAxes, parse_math=False)
     figure.savefig(path, dpi=100)
 
@@ -127,7 +131,7 @@ def _draw(shots: Sequence[Shot], path: Path) -> None:
     for axes, index in zip(below.subplots(2, 6).flat, np.linspace(RUN - 1, len(shots) - 1, 12, dtype=int), strict=True):
         shot = shots[index]
         lines = zip(("clean", "unadapted", "adapted"), (shot.reference, shot.before, shot.after), strict=True)
-        caption = "\n".join(f"{role}: {answer.label.split(',')[0][:20]}" for role, answer in lines)
+        caption = "\n".join(itertools.starmap(_caption, lines))
         axes.imshow(shot.image)
         axes.set(xticks=[], yticks=[])
         axes.set_title(f"frame {index}, expert {shot.after.expert_id}", fontsize=9)

@@ -22,7 +22,7 @@ from .chains import Factors, deal
 
 CONDITIONS = ("fog", "night", "rain", "snow")
 CLASSES = tuple(CITYSCAPES)
-_FRAME, _REFERENCE, _LABEL = "_rgb_anon.png", "_rgb_ref_anon.png", "_gt_labelTrainIds.png"
+FRAME, REFERENCE, LABEL = "_rgb_anon.png", "_rgb_ref_anon.png", "_gt_labelTrainIds.png"
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,15 @@ def find_frames(root: Path, split: str, limit: int | None) -> list[Frame]:
         raise ValueError(f"{root} is not a folder. Give --data the folder into which you unzipped ACDC.")
     frames = []
     for index, condition in enumerate(CONDITIONS):
-        images = _find(root, f"{condition}/{split}/*/*{_FRAME}")
+        images = _find(root, f"{condition}/{split}/*/*{FRAME}")
         if not images:
             raise ValueError(
-                f"{root} has no rgb_anon/{condition}/{split}/<sequence>/*{_FRAME}. "
+                f"{root} has no rgb_anon/{condition}/{split}/<sequence>/*{FRAME}. "
                 "Unzip rgb_anon_trainvaltest.zip into it."
             )
-        labels = {path.name: path for path in _find(root, f"{condition}/{split}/*/*{_LABEL}")}
+        labels = {path.name: path for path in _find(root, f"{condition}/{split}/*/*{LABEL}")}
         for image in images[:limit]:
-            name = image.name.removesuffix(_FRAME) + _LABEL
+            name = image.name.removesuffix(FRAME) + LABEL
             if name not in labels:
                 remedy = (
                     "The test split has none: use --split train or val" if split == "test" else "Unzip gt_trainval.zip"
@@ -93,7 +93,7 @@ def check_labels(frames: Sequence[Frame]) -> None:
             found = f"holds the values {strays[:8]}" if mask.ndim == 2 else f"is a colour image ({label.mode})"
             raise ValueError(
                 f"{frame.label} is not in train ids (0 to 18, and 255): it {found}. "
-                f"Use ACDC's own *{_LABEL} files, not labelIds or labelColor."
+                f"Use ACDC's own *{LABEL} files, not labelIds or labelColor."
             )
         if label.size != image.size:
             raise ValueError(f"{frame.label} is {label.size}, but its frame is {image.size}. Use ACDC's own files.")
@@ -117,7 +117,7 @@ def clean_frames(root: Path, source: Path | None, split: str) -> tuple[list[Path
         paths = list_images(source)
         training = [path for path in paths if path.name.endswith("_leftImg8bit.png") and path.parts[-3] == "train"]
         return (training, "Cityscapes-layout training frames") if training else (paths, "clean frames from --source")
-    paths = [path for condition in CONDITIONS for path in _find(root, f"{condition}/{split}_ref/*/*{_REFERENCE}")]
+    paths = [path for condition in CONDITIONS for path in _find(root, f"{condition}/{split}_ref/*/*{REFERENCE}")]
     if not paths:
         raise ValueError(
             f"{root} has no {split}_ref frames to calibrate on. Name a folder of clean frames with --source."

@@ -53,13 +53,9 @@ AUTHORS: dict[str, Presets] = {
     "segmenter": {"tent": {"learning_rate": 6e-5 / 8, "adam": True, "batch_statistics": False}},
     "CNN": {"tent": {"learning_rate": 2.5e-4}, "sar": {"learning_rate": 2.5e-4}},
 }
-#: The winners of our searches, for the kind of model and the batch size that each ran on. See `docs/results.md`.
+#: Our searches' winners that are not the class's default, by the kind of model and the batch size that each ran on.
 TUNED: dict[tuple[str, int], Presets] = {
-    ("classifier", 16): {
-        "sar": {"learning_rate": 2e-3},
-        "roid": {"learning_rate": 6.25e-5},
-        "lame": {"neighbours": 12},
-    },
+    ("classifier", 16): {"sar": {"learning_rate": 2.5e-4}, "lame": {"neighbours": 12}},
     ("detector", 1): {"bn": {"share": 0.02}},
 }
 

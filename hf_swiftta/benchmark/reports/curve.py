@@ -17,9 +17,10 @@ Panels = Mapping[tuple[str, str], Mapping[str, list[tuple[float, float]]]]
 
 
 def read(outputs: Sequence[Path]) -> Panels:
+    """Each is a recipe's output folder, or the JSON file."""
     panels: dict[tuple[str, str], dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for output in outputs:
-        results = json.loads((output / "results.json").read_bytes())
+        results = json.loads((output / "results.json" if output.is_dir() else output).read_bytes())
         for run in results.get("runs") or [{}]:
             if run.get("cost") is None or not {"error", "miou"} & run.keys():
                 raise ValueError(f"{output} holds no timed run of a recipe that this reads. See --help.")
