@@ -19,7 +19,7 @@ RESULTS = runpy.run_path(str(ROOT / "recipes" / "results.py"))
 
 def test_the_pages_agree_with_the_results():
     pages = dict(RESULTS["pages"](ROOT))
-    assert {page.name for page in pages} >= {"results.md"}
+    assert {page.name for page in pages} >= {"README.md", "results.md", "architectures.md"}
     for page, text in pages.items():
         assert page.read_text("utf-8") == text, "Run python recipes/results.py"
 

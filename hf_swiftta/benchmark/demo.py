@@ -103,7 +103,7 @@ def _before_and_after(shots: Sequence[Shot], path: Path) -> None:
         for line, (role, answer) in enumerate((("Before", shot.before), ("After", shot.after))):
             text, colour = _caption(role, answer), "#1b7837" if shot.agrees(answer) else "#b2182b"
             axes.text(0, -0.1 - 0.11 * line, text, c=colour, size=11, transform=axes.transAxes, parse_math=False)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 def _draw(shots: Sequence[Shot], path: Path) -> None:
