@@ -14,7 +14,7 @@ from hf_swiftta.benchmark.reports import curve
 
 def parse() -> argparse.Namespace:
     parser = launch.parser(__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="OUTPUT", help="folders or JSON files, on one stream a model")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="OUTPUT", help="folders or JSON; one stream a model")
     parser.add_argument("-o", "--output", type=Path, default=Path("curve.png"), help="default: %(default)s")
     return parser.parse_args()
 
