@@ -9,6 +9,8 @@ python recipes/architectures.py --only SwinForImageClassification
 
 from __future__ import annotations
 
+import argparse
+
 import torch
 import transformers
 from tqdm import tqdm
@@ -18,10 +20,14 @@ from hf_swiftta.benchmark.studies import contract
 from hf_swiftta.models.names import architectures
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = launch.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=sorted(architectures()), metavar="CLASS", help="default: all")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(contract.survey(tqdm(args.only or sorted(architectures()), unit="model", leave=False)))
