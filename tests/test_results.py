@@ -29,7 +29,8 @@ def test_every_result_is_of_a_listed_command_and_names_no_folder_of_a_machine():
     assert found.keys() == {path.stem for path in (ROOT / "results").glob("*.json")}
     for name, result in found.items():
         assert result["versions"]["torch"] and result["hardware"]["cpu"]
-        assert not re.search(r'[" ](/[\w.-]+/|[A-Z]:\\)', json.dumps(result)), name
+        # A detection row's part is the end of a stream's name, such as "/snow".
+        assert not re.search(r'(?<!"part": )[" ](/\w|[A-Z]:\\)', json.dumps(result)), name
 
 
 def test_the_recipes_take_the_listed_flags(monkeypatch):
