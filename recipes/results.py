@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +75,14 @@ def measured(name: str, command: str, data: Path) -> dict[str, Any]:
     return {"command": command, **result}
 
 
-def rows(result: dict[str, Any]) -> list[list[str]]:
-    """The cells of every table that a recipe printed, headers among them."""
-    lines = (line for line in result["printed"] if line.startswith("|") and line.strip("|-: "))
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+def rows(result: dict[str, Any]) -> list[dict[str, str]]:
+    """The rows of every table that a recipe printed, with each cell under its column's name."""
+    found = []
+    for is_table, lines in groupby(result["printed"], lambda line: line.startswith("|")):
+        if is_table:
+            header, _, *body = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+            found += [dict(zip(header, cells, strict=True)) for cells in body]
+    return found
 
 
 def one(records: list[dict[str, Any]], **wanted: Any) -> dict[str, Any]:

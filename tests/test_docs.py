@@ -128,7 +128,7 @@ def test_the_web_service_learns_saves_and_reloads(desk, monkeypatch):
 
 
 def test_the_recipes_take_the_flags_that_the_pages_give_them(monkeypatch):
-    listed = [command for page in PAGES for command in commands(page, "accelerate launch")]
+    listed = [command for page in PAGES for command in commands(page, ("accelerate launch", "python recipes/"))]
     assert len(listed) > 5
     for command in listed:
         start = next(index for index, word in enumerate(command) if word.startswith("recipes/"))

@@ -3,8 +3,6 @@
 import json
 import re
 import runpy
-import shlex
-import sys
 
 import numpy as np
 import pytest
@@ -33,15 +31,9 @@ def test_every_result_is_of_a_listed_command_and_names_no_folder_of_a_machine():
         assert not re.search(r'(?<!"part": )[" ](/\w|[A-Z]:\\)', json.dumps(result)), name
 
 
-def test_the_recipes_take_the_listed_flags(monkeypatch):
-    for name, *flags in map(shlex.split, RESULTS["commands"](ROOT).values()):
-        monkeypatch.setattr(sys, "argv", [name, *flags])
-        assert runpy.run_path(str(ROOT / "recipes" / name))["parse"]()
-
-
 def test_a_run_is_made_once_and_again_when_its_command_changes(tmp_path):
     (tmp_path / "results" / "pages").mkdir(parents=True)
-    (tmp_path / "results" / "pages" / "README.md").write_text("Frames: {{ (results.trial | rows)[-1][0] }}")
+    (tmp_path / "results" / "pages" / "README.md").write_text("Frames: {{ (results.trial | rows)[-1].Frames }}")
     marks = RESULTS["START"].format("README.md") + RESULTS["END"]
     (page := tmp_path / "README.md").write_text(f"Above\n{marks}Below\n")
     (listed := tmp_path / "results" / "runs.toml").write_text('trial = "endurance.py stream --count 20"')

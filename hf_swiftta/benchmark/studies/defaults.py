@@ -172,7 +172,7 @@ def faults(bench: Bench) -> str:
         before = model.experts
         bench.classes(frame(photos.image(later[0]), rng) for _ in range(BROKEN_FRAMES))
         learnt = sum(expert.images for expert in model.experts) - sum(expert.images for expert in before)
-        rows.append([name, f"founded {len(model.experts) - len(before)} experts, and taught {learnt} frames"])
+        rows.append([name, f"experts founded: {len(model.experts) - len(before)}; frames learnt from: {learnt}"])
 
     expert_id, healthy = max(model.experts, key=lambda expert: expert.images).id, server_of(model).keeper.state
     for name, damage in DAMAGES.items():
