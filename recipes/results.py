@@ -18,6 +18,7 @@ import tomllib
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -97,7 +98,7 @@ def pages(root: Path) -> Iterator[tuple[Path, str]]:
         loader=jinja2.FileSystemLoader(folder), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     engine.globals |= {"results": results}
-    engine.filters |= {"rows": rows, "one": one, "f": lambda value, digits=1: f"{value:.{digits}f}"}
+    engine.filters |= {"rows": rows, "one": one, "mean": fmean, "f": lambda value, digits=1: f"{value:.{digits}f}"}
     for template in sorted(folder.glob("*.md")):
         page = root / template.name if template.name == "README.md" else root / "docs" / template.name
         before, start, rest = page.read_text("utf-8").partition(START.format(template.name))
