@@ -127,9 +127,11 @@ def test_the_web_service_learns_saves_and_reloads(desk, monkeypatch):
     assert sum(e.images for e in SwiTTAWrapper.from_pretrained("site-bank").experts) == taught + 1 > 1
 
 
-def test_the_recipes_take_the_flags_that_the_pages_give_them(monkeypatch):
+def test_the_recipes_take_the_flags_that_the_pages_and_the_runs_give_them(monkeypatch):
     listed = [command for page in PAGES for command in commands(page, ("accelerate launch", "python recipes/"))]
     assert len(listed) > 5
+    runs = runpy.run_path(str(ROOT / "recipes" / "results.py"))["commands"](ROOT)
+    listed += [shlex.split(f"recipes/{run}") for run in runs.values()]
     for command in listed:
         start = next(index for index, word in enumerate(command) if word.startswith("recipes/"))
         monkeypatch.setattr(sys, "argv", command[start:])
