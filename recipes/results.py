@@ -91,6 +91,12 @@ def one(records: list[dict[str, Any]], **wanted: Any) -> dict[str, Any]:
     return found
 
 
+def mean_errors(result: dict[str, Any]) -> dict[str, float]:
+    """Each method's error over its seeds, in the order of the runs."""
+    runs = result["runs"]
+    return {run["method"]: fmean(own["error"] for own in runs if own["method"] == run["method"]) for run in runs}
+
+
 def pages(root: Path) -> Iterator[tuple[Path, str]]:
     """Each page as it should be. A template stands for the marked part of the page of its name."""
     folder, results = root / "results" / "pages", finished(root)
@@ -98,7 +104,8 @@ def pages(root: Path) -> Iterator[tuple[Path, str]]:
         loader=jinja2.FileSystemLoader(folder), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     engine.globals |= {"results": results}
-    engine.filters |= {"rows": rows, "one": one, "mean": fmean, "f": lambda value, digits=1: f"{value:.{digits}f}"}
+    engine.filters |= {"rows": rows, "one": one, "mean": fmean, "mean_errors": mean_errors}
+    engine.filters["f"] = lambda value, digits=1: f"{value:.{digits}f}"
     for template in sorted(folder.glob("*.md")):
         page = root / template.name if template.name == "README.md" else root / "docs" / template.name
         before, start, rest = page.read_text("utf-8").partition(START.format(template.name))
