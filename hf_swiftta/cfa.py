@@ -32,6 +32,8 @@ SHARE_MEMORY, SHARE_PRIOR = 500, 1
 # Well under FEW classes, the shares are known well enough to be the prior. Over many, most are still unseen, so the
 # prior is uniform. A chain must still foresee frames better than a guess that follows the shares by LEAST_HEED.
 FEW, LEAST_HEED = 30, 0.25
+# A frame repeats the last one that counted if their logits differ by less than this share of their spread.
+REPEAT = 0.1
 
 
 class Aggregator(ABC):
@@ -45,22 +47,29 @@ class Aggregator(ABC):
         streams: Sequence[str],
         outlines: Tensor | None = None,
         at_home: Sequence[bool] | None = None,
+        scored: bool = True,
     ) -> tuple[list[Tensor], Contexts]:
         """Each frame's logits, (classes,), as log-probabilities in its stream's context; and the new contexts.
 
         With no `outlines`, every frame is a scene of its own. A frame that is `at_home` is protected as a sure one is.
+        A frame whose outline is all zeros shows nothing: it keeps its own answer, and leaves the context as it was.
         """
         contexts, results = dict(contexts), []
+        empty = [False] * len(frames) if outlines is None else (outlines == 0).all(1).tolist()
         outlines = torch.zeros(len(frames), SIDE**2) if outlines is None else outlines
-        for logits, stream, outline, home in zip(
-            frames, streams, outlines, at_home or [False] * len(frames), strict=True
+        for logits, stream, outline, home, skipped in zip(
+            frames, streams, outlines, at_home or [False] * len(frames), empty, strict=True
         ):
             alone = logits.float().log_softmax(0)
+            if skipped:
+                results.append(alone)
+                continue
             result, contexts[stream] = self.step(contexts.pop(stream, None), alone, outline)
             if len(contexts) > self.settings.max_streams:
                 del contexts[next(iter(contexts))]
             # A confident frame outranks its context, or a one-frame event could never show.
             protected = (0.0 if home else alone.max()) > math.log(self.settings.cfa_protect)
+            result = self.scored(alone, result) if scored else result
             results.append(alone if protected and result.argmax() != alone.argmax() else result)
         return results, contexts
 
@@ -70,10 +79,15 @@ class Aggregator(ABC):
 
         def in_context(logits: Tensor, outlines: Tensor) -> Tensor:
             nonlocal contexts
-            results, contexts = self(contexts, logits.cpu().unbind(), [next(names) for _ in logits], outlines)
+            own = [next(names) for _ in logits]
+            results, contexts = self(contexts, logits.cpu().unbind(), own, outlines, scored=False)
             return torch.stack(results).to(logits.device)
 
         return in_context
+
+    def scored(self, frame: Tensor, posterior: Tensor) -> Tensor:
+        """The log-probabilities to report, given the frame's own and those that `step` gave."""
+        return posterior
 
     @abstractmethod
     def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,11 +148,17 @@ class Filter(Aggregator):
     Several p run side by side, weighed by how much better than the stream's own class shares each has
     foreseen recent frames. So a stream that is merely lopsided shows no runs, p = 0 wins, and that leaves a
     frame as it is. The weights are kept apart for frames that continue a scene and for those that begin one.
+
+    The chain only chooses the class. It takes frames for independent evidence, which neighbours are not, so its own
+    probabilities are far too sure.
     """
 
     def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
         classes, stay = len(frame), torch.tensor(STAY)[:, None]
         last = Chains.unpacked(context, classes)
+        # The chain with p = 0 holds the last frame's own probabilities.
+        if context is not None and _repeats(frame.exp(), last.beliefs[0]):
+            return (_log(last.verdict) - _log(last.beliefs[0]) + frame).log_softmax(0), context
         continues = int(last.outline @ outline > ALIKE)
         beliefs = last.beliefs if continues == last.continued else last.verdict
         heed, even = 1 / (1 + (classes / FEW) ** 4), torch.tensor(1 / classes)
@@ -158,11 +178,29 @@ class Filter(Aggregator):
         now = Chains(beliefs.exp(), result.exp(), shares, evidence, frames, torch.tensor(float(continues)), outline)
         return result, now.packed()
 
+    def scored(self, frame: Tensor, posterior: Tensor) -> Tensor:
+        """The top class is the posterior's, and the top score is never above the frame's own."""
+        own, chosen = int(frame.argmax()), int(posterior.argmax())
+        if chosen != own and posterior[chosen] < frame[own]:
+            return posterior
+        swapped = frame.clone()
+        swapped[[own, chosen]] = frame[[chosen, own]]
+        return swapped
+
     def accepts(self, context: Tensor, classes: int) -> bool:
         if context.shape != Chains.start(classes).packed().shape:
             return False
         chains = Chains.unpacked(context, classes)
         return bool(chains.frames >= 0) and all(bool(((part >= 0) & (part <= 1.001)).all()) for part in chains[:3])
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
+
+
+def _repeats(now: Tensor, before: Tensor) -> bool:
+    """Whether two frames' probabilities are so alike that the second adds no evidence, as with a frozen picture."""
+    return bool((_log(now) - _log(before)).std() <= REPEAT * _log(now).std())
 
 
 def aggregator(settings: Settings) -> Aggregator | None:

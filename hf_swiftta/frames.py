@@ -19,7 +19,7 @@ from .tasks.base import Batch
 class Look(NamedTuple):
     """What a look at some frames shows, with one row each, on their device."""
 
-    outlines: Tensor
+    outlines: Tensor  # all zeros for an empty frame
     empty: Tensor  # blank, pure noise, or of absurd values
     strength: Tensor  # of the exposure that they need
     lifted: Tensor  # whether that is most of it
@@ -32,6 +32,7 @@ class Look(NamedTuple):
             empty = scenes.blank(pixels) | absurd(pixels)
             empty = empty | (structure < scenes.STATIC) if pictures else empty
             strength = torch.zeros_like(structure) if exposure is None else exposure.strength(pixels)
+            outlines = outlines.masked_fill(empty[:, None], 0)
             return cls(outlines, empty, strength.masked_fill(empty, 0), (strength > 0.5) & ~empty)
 
     def exposed(self, pixels: Tensor, exposure: Exposure | None, on_host: Tensor | None = None) -> Tensor:

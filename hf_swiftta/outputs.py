@@ -55,7 +55,10 @@ class _Placed:
 
 @dataclass(frozen=True)
 class Classification(_Placed):
-    """A classifier's answer for one image. `top_k` has the best class first."""
+    """A classifier's answer for one image. `top_k` has the best class first.
+
+    `frame_label`, `frame_label_id` and `frame_score` are the answer for this frame alone, before CFA.
+    """
 
     label: str
     label_id: int
@@ -63,6 +66,9 @@ class Classification(_Placed):
     top_k: tuple[LabelScore, ...]
     expert_id: int
     novel: bool
+    frame_label: str
+    frame_label_id: int
+    frame_score: float
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,6 +42,7 @@ NO_GRAPH = (
     "A SwiTTAWrapper keeps state and decides in Python, so a trace of it would hold one route for all images. "
     "Trace model.export_frozen() instead, or write an ONNX file with `swiftta export`."
 )
+MORE_ROOM = "A larger max_experts keeps them apart."
 Streams = str | Sequence[str] | None
 
 
@@ -256,7 +257,7 @@ class Server:
                 logits, outlines = zip(*seen, strict=True)
                 with torch.autocast("cpu", enabled=False):
                     smoothed, contexts = aggregate(contexts, logits, streams, torch.stack(outlines), at_home)
-                results = [{"logits": logits} for logits in smoothed]
+                results = [{"logits": new, "frame_logits": own} for new, own in zip(smoothed, logits, strict=True)]
             return State(state.calibration, bank or state.bank, contexts)
 
         self.keeper.commit(advance)
@@ -268,6 +269,8 @@ class Server:
         for expert_id, expert in after.experts.items():
             earlier = before.experts.get(expert_id) or Expert({}, {})
             was, now = earlier.standing, expert.standing
+            for gone in (i for i in expert.merged if i not in earlier.merged):
+                _LOG.warning("The bank is full, so expert %d was merged into expert %d. %s", gone, expert_id, MORE_ROOM)
             if expert.course.rollbacks > earlier.course.rollbacks:
                 _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
             if now.fault and not was.fault:
@@ -310,6 +313,9 @@ class Server:
         """A copy of the model with an expert in it, and what that copy does in hooks."""
         engine, state = self.snapshot()
         calibration, expert, hooks = state.calibrated(), state.bank.get(expert_id), []
+        if expert.standing.fault:
+            alarm = expert.standing.alarm(engine.task.verdicts)
+            raise ValueError(f"Expert {expert_id} is withdrawn. {alarm} If you know better, pin it first.")
         edits = engine.fold(calibration, expert)
         folded = edited_copy(unwrapped(model, adapters=False), edits)
         if shifts := sum(isinstance(edit, Shift) for edit in edits):

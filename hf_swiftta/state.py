@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 from .cfa import Contexts
@@ -19,8 +18,18 @@ from .source import Calibration
 from .tallies import Tallies
 
 Mode = Literal["adapt", "frozen", "disabled"]
-# The modes that `with` blocks have set. Each thread and each asyncio task has its own.
-_LOCAL_MODES: ContextVar[Mapping[Keeper, Mode]] = ContextVar("hf_swiftta_modes", default=MappingProxyType({}))
+
+
+@dataclass(eq=False)
+class _Block:
+    """A `with` block that sets one wrapper's mode."""
+
+    keeper: Keeper | None  # None once it has ended
+    mode: Mode
+
+
+# The open blocks, the latest last. Each thread and each asyncio task has its own.
+_BLOCKS: ContextVar[tuple[_Block, ...]] = ContextVar("hf_swiftta_modes", default=())
 
 
 @dataclass(frozen=True)
@@ -90,17 +99,19 @@ class Keeper:
 
     @property
     def mode(self) -> Mode:
-        return _LOCAL_MODES.get().get(self, self.shared_mode)
+        return next((block.mode for block in reversed(_BLOCKS.get()) if block.keeper is self), self.shared_mode)
 
     @contextmanager
     def local_mode(self, mode: Mode) -> Iterator[None]:
-        outer = _LOCAL_MODES.get()
-        _LOCAL_MODES.set({**outer, self: mode})
+        """In generators, blocks can end in any order and in any thread, so each takes away only itself."""
+        block = _Block(self, mode)
+        _BLOCKS.set((*_BLOCKS.get(), block))
         try:
             yield
-        finally:  # Other wrappers' blocks may have begun or ended meanwhile, in a generator.
-            others = {keeper: held for keeper, held in _LOCAL_MODES.get().items() if keeper is not self}
-            _LOCAL_MODES.set(others | ({self: outer[self]} if self in outer else {}))
+        finally:
+            if block not in _BLOCKS.get():  # it began in another thread, whose blocks cannot be reached from here
+                block.keeper = None
+            _BLOCKS.set(tuple(other for other in _BLOCKS.get() if other is not block and other.keeper))
 
 
 def checked_mode(mode: Mode) -> Mode:

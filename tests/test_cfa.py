@@ -32,6 +32,8 @@ def test_window_is_equations_8_to_12():
 
 
 def test_filter_is_the_posterior_over_all_class_sequences(monkeypatch):
+    monkeypatch.setattr(cfa.Filter, "scored", lambda _, frame, posterior: posterior)
+    monkeypatch.setattr(cfa, "REPEAT", 0)
     monkeypatch.setattr(cfa, "FORGETTING", 1.0)
     monkeypatch.setattr(cfa, "TRUST", 0)
     monkeypatch.setattr(cfa, "LEAST_DOUBT", 0)
@@ -68,7 +70,7 @@ def test_filter_helps_in_runs_and_does_no_harm_without():
 
 
 def test_filter_lets_go_soon_after_the_runs_end(monkeypatch):
-    runs = 14.0 * torch.nn.functional.one_hot(torch.arange(20).repeat_interleave(20), 1000)
+    runs = 14.0 * torch.nn.functional.one_hot(torch.arange(20).repeat_interleave(20), 1000) + torch.randn(400, 1000) / 5
     labels = torch.arange(100, 200)
     independent = torch.tensor([14.0, 6.0]).repeat(50)[:, None] * torch.nn.functional.one_hot(labels, 1000)
 
@@ -134,7 +136,7 @@ def test_frames_pool_within_a_scene_and_not_across_a_cut_between_unrelated_ones(
 
 @pytest.mark.parametrize("kind", ["filter", "window"])
 def test_a_confident_one_frame_event_survives(kind):
-    logits = torch.zeros(51, 1000)
+    logits = torch.randn(51, 1000) / 5
     logits[:50, 0], logits[50, 1], logits[50, 0] = 14, 9.5, 5
     assert 0.9 < logits[50].softmax(0)[1] < 0.95
     assert smooth(logits, cfa=kind, cfa_protect=1.0)[0][-1].argmax() == 0

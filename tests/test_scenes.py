@@ -111,3 +111,9 @@ def test_cfa_leaves_an_unsure_event_alone_on_the_camera_that_calibrated(views, p
     logits[3], logits[5] = 1.0, 1.2
     event = model(view)
     assert not event.novel and int(event.logits.argmax()) == (5 if stands else 3)
+
+
+@pytest.mark.parametrize("size", [(4, 4), (7, 13), (2, 50)])
+def test_pooling_is_adaptive_average_pooling_at_any_size(size):
+    maps = torch.randn(2, 3, *size)
+    torch.testing.assert_close(scenes.pooled(maps, 4), torch.nn.functional.adaptive_avg_pool2d(maps, 4))

@@ -139,3 +139,12 @@ def test_one_answer_to_everything_is_reported_once_unless_clean_images_get_it_to
     same, none = torch.full((100,), 4.0), Standing().hearings
     assert Standing().after(same, none, 4).only_answer is None
     assert Standing().after(same, none, 3).after(torch.arange(10.0), none, 3).only_answer is None
+
+
+def test_a_withdrawn_expert_is_exported_only_once_it_is_pinned(learnt):
+    withdrawn = standing.Standing(fault="collapsed")
+    learnt._server.change_bank(lambda bank: bank.with_expert(1, replace(bank.get(1), standing=withdrawn)))
+    with pytest.raises(ValueError, match="Expert 1 is withdrawn.*pin it"):
+        learnt.export_expert(1)
+    learnt.pin_expert(1)
+    assert type(learnt.export_expert(1)) is type(learnt.model)

@@ -349,3 +349,11 @@ def test_an_expert_of_segformer_b5_has_92800_values():
     )
     engine = model._server.engine
     assert (len(engine.targets.norms), engine.learner.new_expert(None).tensors["layer_norms"].numel()) == (161, 92_800)
+
+
+def test_a_full_bank_logs_each_merge_once(caplog):
+    model = calibrated(max_experts=2)
+    for domain in range(4):
+        model(pattern(24, 0, domain))
+    merged = [gone for expert in model.experts for gone in expert.merged]
+    assert merged and all(caplog.text.count(f"so expert {gone} was merged") == 1 for gone in merged)

@@ -12,6 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..routing.scenes import pooled
+
 EVERY, EVERY_IN_DOUBT, EVERY_AT_REST = 16, 4, 48  # frames of an expert, of which the base also sees one
 YOUNG, BRISK = 128, 0.25  # an expert is at rest after so many frames, unless it changes with this share of its scenes
 FIRST_DOUBT, HEARD = 3, 16  # comparisons that raise a doubt, and those behind a verdict
@@ -37,7 +39,7 @@ def digest(logits: Tensor) -> Tensor:
     Returns (images, SKETCH + 2), on the host.
     """
     logits = logits.detach().float()
-    grid = torch.nn.functional.adaptive_avg_pool2d(logits, CELLS).flatten(2) if logits.ndim > 2 else logits[..., None]
+    grid = pooled(logits, CELLS).flatten(2) if logits.ndim > 2 else logits[..., None]
     centred = (grid - grid.mean(1, keepdim=True)).flatten(1)
     sketch = torch.nn.functional.pad(centred, (0, -centred.shape[1] % SKETCH)).unflatten(1, (-1, SKETCH)).sum(1)
     scores, classes = grid.softmax(1).max(1)

@@ -15,8 +15,6 @@ def write(server: Server, model: nn.Module, expert_id: int, example: Tensor, fol
 
     `example` is a batch from the processor.
     """
-    if alarm := next((e.alarm for e in server.experts if e.id == expert_id and e.withdrawn), None):
-        raise ValueError(f"Expert {expert_id} is withdrawn. {alarm} If you know better, pin it first.")
     folded, hooks = server.folded(model, expert_id)
     if hooks:
         advice = "".join(f", or learn the bank with {hook.field}=False" for hook in hooks[:1] if hook.field)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize
 
 from ..devices import constant
+from ..numerics import full_precision
 
 SIDE = 16  # of an outline
 OPEN_SCENES = 32  # the latest scenes, which a frame may continue. So this many cameras can take turns
@@ -37,8 +38,7 @@ def survey(pixels: Tensor) -> tuple[Tensor, Tensor]:
     An outline is a thumbnail less its local mean, at unit length. Exposure, noise and blur hardly move it.
     Structure is the log of how much more brightness varies between the thumbnail's cells than within them.
     """
-    down, across = _cells(pixels, pixels.shape[2]), _cells(pixels, pixels.shape[3])
-    fine = (pixels.float().mean(1, keepdim=True) @ across.T).mT.matmul(down.T).mT.contiguous()
+    fine = pooled(pixels.float().mean(1, keepdim=True), 2 * SIDE)
     coarse = avg_pool2d(fine, 2)
     edges = coarse - avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False)
     between = coarse.flatten(1).var(1, correction=0)
@@ -49,11 +49,18 @@ def survey(pixels: Tensor) -> tuple[Tensor, Tensor]:
     return normalize(edges.flatten(1), dim=1), structure
 
 
+def pooled(maps: Tensor, side: int) -> Tensor:
+    """Adaptive average pooling to `side` x `side`. ONNX has no such pooling, and MPS only for sizes that divide."""
+    down, across = _cells(maps, maps.shape[2], side), _cells(maps, maps.shape[3], side)
+    with full_precision(maps):
+        return (maps @ across.T).mT.matmul(down.T).mT.contiguous()
+
+
 @constant
-def _cells(device: torch.device, length: int) -> Tensor:
-    """Adaptive average pooling along one side, as a matrix: (2 * SIDE, length). ONNX has no such pooling."""
-    cells, places = torch.arange(2 * SIDE, device=device)[:, None], torch.arange(length, device=device)
-    inside = (((places + 1) * 2 * SIDE > cells * length) & (places * 2 * SIDE < (cells + 1) * length)).float()
+def _cells(device: torch.device, length: int, side: int) -> Tensor:
+    """The pooling along one axis, as a matrix: (side, length)."""
+    cells, places = torch.arange(side, device=device)[:, None], torch.arange(length, device=device)
+    inside = (((places + 1) * side > cells * length) & (places * side < (cells + 1) * length)).float()
     return inside / inside.sum(1, keepdim=True)
 
 

@@ -31,7 +31,9 @@ class Classifier(Task):
         labels, probabilities = self.labels, self.probabilities(kept["logits"][None].float())[0]
         scores, ids = (values.tolist() for values in probabilities.topk(min(cut.top_k, len(probabilities))))
         ranked = tuple(LabelScore(labels[index], index, score) for index, score in zip(ids, scores, strict=True))
-        return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, route.expert_id, route.novel)
+        score, index = self.probabilities(kept.get("frame_logits", kept["logits"])[None].float())[0].topk(1)
+        alone = labels[int(index)], int(index), float(score)
+        return Classification(ranked[0].label, ids[0], ranked[0].score, ranked, route.expert_id, route.novel, *alone)
 
     def host_config(self) -> Any:
         config = super().host_config()
