@@ -24,6 +24,7 @@ from .media.clean import calibration_pixels
 from .media.footage import read_frames
 from .media.images import batched_inputs
 from .media.picture import Needs, Picture
+from .media.placement import Placement
 from .media.scale import Screen
 from .models.calling import unwrapped
 from .models.edits import Shift, change_pixels, edited_copy
@@ -43,6 +44,7 @@ NO_GRAPH = (
     "Trace model.export_frozen() instead, or write an ONNX file with `swiftta export`."
 )
 MORE_ROOM = "A larger max_experts keeps them apart."
+THIN = 64  # pixels. A side below this may be less than a model's strides need
 Streams = str | Sequence[str] | None
 
 
@@ -89,7 +91,13 @@ class Server:
 
     @property
     def needs(self) -> Needs:
-        return processors.needs_of(self.processor, self.engine.network.channels)
+        return processors.needs_of(self.processor, self.engine.network.channels, self._try_shape)
+
+    @torch.no_grad()
+    def _try_shape(self, shape: torch.Size) -> None:
+        inputs = self.prepare({"pixel_values": torch.zeros(1, *shape)}).inputs
+        if min(shape[1:]) < THIN:
+            self.engine.task.run(inputs)
 
     def preprocess(self, image: Picture) -> Batch:
         if self.processor is None:
@@ -176,22 +184,23 @@ class Server:
         task = self.engine.task
         names = _streams(stream, len(stream) if isinstance(stream, Sequence) and not isinstance(stream, str) else 1)
         # These grow with the frames, since only reading tells how many a file has.
-        sizes: list[tuple[int, int]] = []
+        sizes: list[tuple[tuple[int, int], Placement]] = []
         places: list[tuple[str, int, float | None]] = []
         streams: list[str] = []
 
         def pixels() -> Iterator[Batch]:
             for frame, name in zip(read_frames(images, self.needs), itertools.cycle(names or [DEFAULT_STREAM])):
-                sizes.append(frame.size)
+                inputs = self.preprocess(frame.picture)
+                sizes.append((frame.size, task.placement(self.processor, frame.picture)))
                 places.append((frame.source, frame.number, frame.seconds))
                 streams.append(name)
-                yield self.preprocess(frame.picture)
+                yield inputs
             if not sizes:
                 raise ValueError("predict() got no images.")
             _streams(stream, len(sizes))
 
         batches = self._batches(pixels(), batch_size)
-        results, _, routes = self._serve(batches, streams, lambda index, row: task.keep(row, sizes[index]))
+        results, _, routes = self._serve(batches, streams, lambda index, row: task.keep(row, *sizes[index]))
         return [
             task.result(kept, route, cut)._placed(*place)
             for kept, route, place in zip(results, routes, places, strict=True)

@@ -48,7 +48,7 @@ class SwiTTAWrapper(nn.Module):
     Args:
         model: Any module that turns a batch of images into logits. It may be compiled, parallel, or a `PeftModel`.
         config: By default, our best method for this model.
-        image_processor: Needed by `predict`, and by `calibrate` on images.
+        image_processor: Needed by `predict`, and by `calibrate` on images. A timm model brings its own.
         mode: `"adapt"`, `"frozen"` or `"disabled"`.
     """
 
@@ -67,10 +67,12 @@ class SwiTTAWrapper(nn.Module):
         config = changed(SwiTTAConfig() if config is None else config, {})
         checked_mode(mode)
         placement.check_model(model)
-        if hasattr(image_processor, "data_config"):
-            image_processor = processors.from_timm(image_processor.data_config)
+        image_processor = processors.adopted(image_processor)
         with torch.inference_mode(False):
             engine = engine_for(task_of(model, config, image_processor), config)
+            if image_processor is None:
+                network = engine.network
+                image_processor = processors.stated_by(network.model, network.channels, network.findings.size)
             self._binding = Binding(model, config)
             self._server = Server(
                 engine, Keeper(self._binding.new_state(engine, image_processor), mode), image_processor
@@ -140,7 +142,7 @@ class SwiTTAWrapper(nn.Module):
 
     @image_processor.setter
     def image_processor(self, processor: Any) -> None:
-        self._server.processor = processor
+        self._server.processor = processors.adopted(processor)
 
     @property
     def is_calibrated(self) -> bool:

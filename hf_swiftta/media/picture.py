@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from PIL import Image
 from .scale import BYTE, check_range, white_of
 
 MAX_PIXELS = 80_000_000
+MAX_RATIO = 200  # of the longer side to the shorter
 LARGE = 4096 * 2160  # pixels. Up to this, an image reaches the processor as it is
 LEAST_SIDE = 720  # of a shrunk image, which people look at too
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -26,6 +27,7 @@ class Needs:
     bands: int = 3
     side: int | None = None  # the longest that the processor makes an image's shorter side, if it resizes
     white: float = BYTE  # the value that the processor takes for white
+    check: Callable[[Picture], None] | None = field(default=None, compare=False)  # refuses a shape with ValueError
 
 
 RGB = Needs()
@@ -57,7 +59,10 @@ class Picture:
         """With the size, the bands and the range that are needed."""
         if self.fit == needs:
             return self
-        return replace(self._shrunk(needs.side)._with_bands(needs.bands)._in_range(needs.white), fit=needs)
+        picture = self._shrunk(needs.side)._with_bands(needs.bands)._in_range(needs.white)
+        if needs.check:
+            needs.check(picture)
+        return replace(picture, fit=replace(needs, check=None))  # a picture must not keep the model alive
 
     @cached_property
     def image(self) -> Image.Image:
@@ -126,6 +131,10 @@ class Picture:
 def check_size(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise ValueError(f"it is {width} x {height}, and 1 to {MAX_PIXELS:,} pixels are accepted")
+    if max(width, height) > MAX_RATIO * min(width, height):
+        raise ValueError(
+            f"it is {width} x {height}, and the aspect ratio's limit is {MAX_RATIO} to 1. Cut it into squarer tiles"
+        )
 
 
 def reduction(width: int, height: int, side: int | None) -> int:

@@ -5,28 +5,67 @@ from __future__ import annotations
 import copy
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from ..config import MAX_SIDE
 from ..padding import windows
 from .footage import picture_of
 from .picture import Needs, Picture, changed
 from .scale import BYTE
 
 SQUASHED_FROM = 384  # from this side on, ConvNeXt's processor squashes an image and does not crop it
+ELONGATED = 3  # an aspect ratio above this is tried on a blank image first
+_MOST_REMEMBERED = 1024
+_REMEMBERED: dict[Hashable, tuple[Any, Any]] = {}
+T = TypeVar("T")
+Trial = Callable[[torch.Size], None]  # raises if the model cannot take one image's pixel_values of this shape
 
 
-def needs_of(processor: Any, channels: int) -> Needs:
+def needs_of(processor: Any, channels: int, trial: Trial | None = None) -> Needs:
     """What to read images as, for this processor and a model with so many channels."""
     size = getattr(processor, "size", None) if getattr(processor, "do_resize", False) else None
     sides = [size.get(name) for name in ("height", "width", "shortest_edge", "max_height", "max_width")] if size else []
     side = max(filter(None, sides), default=0) / (getattr(processor, "crop_pct", None) or 1)
-    return Needs(channels, math.ceil(side) or None, _white(processor))
+    unbounded = size and size.get("shortest_edge") and not size.get("longest_edge")
+    check = None if processor is None else partial(_check_shape, processor, side if unbounded else 0, trial)
+    return Needs(channels, math.ceil(side) or None, _white(processor), check)
+
+
+def _check_shape(processor: Any, shorter: float, trial: Trial | None, picture: Picture) -> None:
+    """Refuse a picture that would be stretched too long, or shrunk too thin. Its shorter side becomes `shorter`."""
+    shape, kind = picture.values.shape, picture.values.dtype
+    if (ratio := max(shape[:2]) / min(shape[:2])) <= ELONGATED:
+        return
+    try:
+        if shorter * ratio > MAX_SIDE:
+            raise ValueError(f"its processor would make it {shorter * ratio:.0f} long, and the limit is {MAX_SIDE}")
+        made = remembered(
+            processor, (shape, kind), lambda: processed(processor, np.zeros(shape, kind))["pixel_values"].shape
+        )
+        if trial:
+            trial(made)
+    except (ValueError, RuntimeError, ArithmeticError) as error:
+        raise ValueError(
+            f"it is {picture.width} x {picture.height}, which this model cannot take ({error!s:.200}). "
+            "Cut it into squarer tiles"
+        ) from error
+
+
+def remembered(processor: Any, question: Hashable, answer: Callable[[], T]) -> T:
+    """An answer that holds for as long as the processor's settings stay the same."""
+    key = id(processor), repr(getattr(processor, "__dict__", None)), question
+    if (known := _REMEMBERED.get(key)) is None:
+        if len(_REMEMBERED) >= _MOST_REMEMBERED:
+            _REMEMBERED.clear()
+        known = _REMEMBERED[key] = processor, answer()  # the processor is held, so that no other gets its id
+    return known[1]
 
 
 def _white(processor: Any) -> float:
@@ -49,14 +88,15 @@ def preprocess(processor: Any, image: Picture | Image.Image, channels: int = 3) 
 
 def inputs_of(processor: Any, image: Picture | Image.Image, channels: int) -> dict[str, Tensor]:
     """The same, with the `pixel_mask` of a processor that gives one."""
-    return _processed(processor, picture_of(image, needs_of(processor, channels)).values)
+    return processed(processor, picture_of(image, needs_of(processor, channels)).values)
 
 
-def _processed(processor: Any, values: np.ndarray) -> dict[str, Tensor]:
+def processed(processor: Any, values: np.ndarray) -> dict[str, Tensor]:
+    """The same, of a fitted picture's values."""
     bands, changes = values.shape[2], {}
     if getattr(processor, "do_convert_rgb", False) and (bands != 3 or values.dtype != np.uint8):
         changes["do_convert_rgb"] = False
-    if bands > 4 or values.dtype != np.uint8:  # more than the processor's own resizing can carry
+    if (bands > 4 or values.dtype != np.uint8) and not getattr(processor, "resizes_any_depth", False):
         values, changes["do_resize"] = _resized_finely(processor, values).astype(np.float32), False
     # The layout is stated, since the processor would take an image 1 or 3 pixels high for channels-first.
     made = processor(values, input_data_format="channels_last", return_tensors="pt", **changes)
@@ -90,7 +130,7 @@ def black_and_white(processor: Any, channels: int) -> Tensor | None:
         return None
     white = _white(processor)
     made = [
-        _processed(processor, np.full((64, 64, channels), value, np.uint8 if white == BYTE else np.float32))
+        processed(processor, np.full((64, 64, channels), value, np.uint8 if white == BYTE else np.float32))
         for value in (0, white)
     ]
     (window,) = windows({name: tensor[None] for name, tensor in made[0].items()})
@@ -161,15 +201,24 @@ def resized(processor: Any, height: int, width: int | None = None) -> Any:
 
 
 def from_timm(data_config: Mapping[str, Any]) -> Any:
-    """timm's own processor cannot be saved, so its steps are restated as one that can."""
-    _, height, width = data_config["input_size"]
-    outer = [int(side / (data_config.get("crop_pct") or 0.875)) for side in (height, width)]
-    squashed = height != width or data_config.get("crop_mode") == "squash"
-    return plain(
-        size={"height": outer[0], "width": outer[1]} if squashed else {"shortest_edge": outer[0]},
-        do_center_crop=True,
-        crop_size={"height": height, "width": width},
-        resample=Image.Resampling[data_config.get("interpolation", "bicubic").upper()],
-        image_mean=list(data_config["mean"]),
-        image_std=list(data_config["std"]),
-    )
+    from .timm_processor import TimmImageProcessor  # late, since it imports transformers' processors
+
+    return TimmImageProcessor.of(data_config)
+
+
+def adopted(processor: Any) -> Any:
+    """The processor to serve with. transformers' own for timm cannot be saved, and ours is loaded as ViT's."""
+    if hasattr(processor, "data_config"):
+        return from_timm(processor.data_config)
+    if hasattr(processor, "crop_mode") and type(processor).__name__.startswith("ViTImageProcessor"):
+        from .timm_processor import TimmImageProcessor
+
+        return TimmImageProcessor(**processor.to_dict())
+    return processor
+
+
+def stated_by(model: Any, channels: int, size: tuple[int, int] | None) -> Any:
+    """timm's transform for a model of timm, unless it was built for other images than its `pretrained_cfg` states."""
+    stated = getattr(getattr(model, "config", None), "pretrained_cfg", None) or getattr(model, "pretrained_cfg", None)
+    fits = isinstance(stated, Mapping) and size and tuple(stated.get("input_size", ())) == (channels, *size)
+    return from_timm(stated) if fits and len(stated.get("mean", ())) == channels else None

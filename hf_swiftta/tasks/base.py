@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ..config import MAX_SIDE
 from ..experts.standing import digest
+from ..media.picture import Picture
+from ..media.placement import WHOLE, Placement, placement_of
 from ..models.network import Network
 from ..outputs import SwiTTAOutput
 from ..routing.scenes import News
@@ -117,7 +119,11 @@ class Task(ABC):
         form, alone = self.network.findings.form, output.frame_logits
         return form.logits(alone) if output.logits.equal(alone) else output.logits.flatten(1), form.logits(alone)
 
-    def keep(self, outputs: Batch, size: tuple[int, int]) -> Batch:
+    def placement(self, processor: Any, picture: Picture) -> Placement:
+        """Where the picture lies in what the outputs span. A detector that heeds a `pixel_mask` leaves out padding."""
+        return placement_of(processor, picture, self.network.findings.heeds_mask) if self.dense else WHOLE
+
+    def keep(self, outputs: Batch, size: tuple[int, int], placement: Placement) -> Batch:
         """What `result` needs of one image's outputs. `size` is the image's own."""
         return outputs
 

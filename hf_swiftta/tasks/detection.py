@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..experts.standing import ANSWER, SCORE, SEVERAL, digest
+from ..media.placement import WHOLE, Placement
 from ..models.form import boxes_in
 from ..models.network import Network
 from ..numerics import finite
@@ -84,17 +85,13 @@ class Detector(Task):
         outputs = {**super().read(output, inputs), "pred_boxes": boxes_in(output)}
         # A box that has overflowed shows in the logits, which is where the step looks.
         outputs["logits"] = outputs["logits"] + 0 * outputs["pred_boxes"].sum(2)[:, None]
-        if "pixel_mask" in inputs and not self.network.findings.heeds_mask:  # so its boxes are shares of the canvas
-            height, width = inputs["pixel_values"].shape[2:]
-            corners = [(across.start, down.start, across.stop, down.stop) for *_, down, across in windows(inputs)]
-            outputs["window"] = torch.tensor(corners) / torch.tensor([width, height] * 2)
         return outputs
 
     def output(self, alone: Batch, in_context: Tensor | None, routes: Sequence[Route]) -> SwiTTAOutput:
         return replace(super().output(alone, in_context, routes), pred_boxes=alone["pred_boxes"])
 
-    def keep(self, outputs: Batch, size: tuple[int, int]) -> Batch:
-        found = self.detections(outputs["own"], outputs["pred_boxes"], size, outputs.get("window"))
+    def keep(self, outputs: Batch, size: tuple[int, int], placement: Placement) -> Batch:
+        found = self.detections(outputs["own"], outputs["pred_boxes"], size, placement)
         return {name: torch.from_numpy(values) for name, values in found._asdict().items()}
 
     def result(self, kept: Batch, route: Route, cut: Cut) -> Detection:
@@ -102,7 +99,7 @@ class Detector(Task):
         classes = self.classes
         return Detection(boxes, tuple(classes[i] for i in ids.tolist()), ids, scores, route.expert_id, route.novel)
 
-    def detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int], window: Tensor | None = None) -> Boxes:
+    def detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int], placement: Placement = WHOLE) -> Boxes:
         """One image's, from the host's (queries, outputs) and (queries, 4), for an image of (height, width).
 
         As in the hosts' processors, a query has one class under a softmax, and may have several under sigmoids.
@@ -116,9 +113,7 @@ class Detector(Task):
             scores, places = probabilities.flatten().topk(len(probabilities))
             queries, ids = places // self.count, places % self.count
         centres, sides = finite(boxes.detach().float().cpu()[None])[0, queries].chunk(2, dim=1)
-        corners = torch.stack([centres - sides / 2, centres + sides / 2], dim=1)
-        if window is not None:
-            corners = (corners - window[:2]) / (window[2:] - window[:2])
+        corners = placement.on_picture(torch.stack([centres - sides / 2, centres + sides / 2], dim=1))
         return Boxes((corners.clamp(0, 1) * torch.tensor(size[::-1])).flatten(1).numpy(), ids.numpy(), scores.numpy())
 
     # Their meaning

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...media.images import thumbnail
+from ...media.images import spread, thumbnail
 from ...media.picture import Picture
+from ...media.placement import Placement
 from ...palette import overlay
+from ...tasks.segmentation import Segmenter
 from ..folders import images_and_masks, with_masks
 from ..gallery import Exhibit
 from ..masks import UNSCORED, MaskReader
@@ -48,14 +50,23 @@ class MaskJudge(Judge):
         subject = self.subject
 
         def mask(sample: Sample, twin: Sample) -> np.ndarray:
-            (pixels,) = subject.batches([twin.load(subject.needs)])
-            return subject.answer(subject.unadapted(pixels)[0], sample.load(subject.needs))
+            (pixels,) = subject.batches([clean := twin.load(subject.needs)])
+            ids = self._mask(subject.unadapted(pixels)[0], clean, sample.load(subject.needs)).astype(np.int32)
+            return np.where(ids < len(self.names.labels), ids, UNSCORED)
 
         return [replace(sample, mask=partial(mask, sample, twin)) for sample, twin in zip(samples, twins, strict=True)]
 
     def begin(self, samples: Sequence[Sample], order: str, against_twins: bool) -> list[str]:
-        note = "The processor has do_reduce_labels, so 0 in a mask is not scored, and 1 is the first class."
-        return [note] if self.subject.reduces_labels and not against_twins else []
+        notes = []
+        if self.subject.reduces_labels and not against_twins:
+            notes.append("The processor has do_reduce_labels, so 0 in a mask is not scored, and 1 is the first class.")
+        images = (sample.load(self.subject.needs) for sample in spread(samples, 8))
+        if not all(self._placement(image).shows_all(image.height, image.width) for image in images):
+            notes.append(
+                "The processor crops the pictures, and what the model does not see is not scored. To score all of "
+                "each picture, pass --size H W, or turn off the processor's crop."
+            )
+        return notes
 
     def truth(self, sample: Sample, image: Picture) -> np.ndarray:
         assert sample.mask
@@ -66,7 +77,17 @@ class MaskJudge(Judge):
         return mask
 
     def mark(self, truth: np.ndarray, answer: Tensor, image: Picture) -> np.ndarray:
-        return marks_of_mask(truth, self.subject.answer(answer, image), len(self.names.labels)).astype(np.int32)
+        mask, classes = self._mask(answer, image, image), len(self.names.labels)
+        return marks_of_mask(truth[mask < classes], mask[mask < classes], classes).astype(np.int32)
+
+    def _mask(self, logits: Tensor, shown: Picture, image: Picture) -> np.ndarray:
+        """At the size of `image`, from the logits for the picture that was `shown` to the model."""
+        task = self.subject.task
+        assert isinstance(task, Segmenter)
+        return task.mask(logits, (image.height, image.width), self._placement(shown)).numpy()
+
+    def _placement(self, image: Picture) -> Placement:
+        return self.subject.task.placement(self.subject.model.image_processor, image)
 
     def change(self, case: Case) -> tuple[float, float]:
         change = float(share_right(case.marks["adapted"]) - share_right(case.marks["unadapted"]))
@@ -75,7 +96,7 @@ class MaskJudge(Judge):
     def exhibit(self, case: Case) -> Exhibit:
         labels, image = self.names.labels, case.image.image
         masks = {"truth": np.where(case.truth < 0, len(labels), case.truth)}
-        masks |= {arm: self.subject.answer(logits, case.image) for arm, logits in case.answers.items()}
+        masks |= {arm: self._mask(logits, case.image, case.image) for arm, logits in case.answers.items()}
         pictures = {"image": image} | {role: overlay(image, mask, labels) for role, mask in masks.items()}
         facts = {arm: float(share_right(marks)) for arm, marks in case.marks.items()}
         caption = "{unadapted:.1f}% of the pixels were right, and now {adapted:.1f}%.".format(**facts)
