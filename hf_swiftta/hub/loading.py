@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ import transformers
 
 from ..media.processors import from_timm
 from ..models.names import architectures
-from . import adapters, card, folder, manifest, origins, preprocessing, remote
+from . import adapters, card, configs, folder, manifest, origins, preprocessing, remote
 from .adapters import Adapter
 from .format import Package
 from .manifest import Origin
@@ -26,6 +26,12 @@ from .remote import Access
 Name = str | os.PathLike[str]
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_TYPES = {
+    "architectures": list[str] | None,
+    "model_type": str,
+    "id2label": dict[int, str | int] | None,
+    "pretrained_cfg": dict[str, Any],
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Place:
         if (adapter := self._adapter()) is None:
             return self._network(options, architecture, None)
         base = self._base_of(adapter)
-        config = self._config() if self._first_of(card.MODEL_CONFIG) else base._config()
+        config = self._config() or base._config()
         if "id2label" not in options and (count := adapter.outputs or len(config.get("id2label") or ())):
             options = {**options, "id2label": _names(config, count)}
         options = {**options, "problem_type": config.get("problem_type")}
@@ -70,13 +76,13 @@ class Place:
         return adapter.applied_to(base._network(options, architecture or own, adapter))
 
     def _adapter(self) -> Adapter | None:
-        if (config := self._first_of(adapters.CONFIG)) is None:
+        if (config := self._first_of(adapters.CONFIG, optional=True)) is None:
             return None
         with self._reading():
             return Adapter(self.name, config, self._first_of(*adapters.WEIGHTS))
 
     def _base_of(self, adapter: Adapter) -> Place:
-        if self._first_of(*_SAFETENSORS, *_PICKLED):
+        if self._first_of(*_SAFETENSORS, *_PICKLED, optional=True):
             return self
         if not adapter.base:
             raise ValueError(
@@ -88,9 +94,15 @@ class Place:
             raise FileNotFoundError(f"Cannot find the base model of the adapter at {self.name}: {error}") from error
 
     def _network(self, options: Mapping[str, Any], architecture: str | None, adapter: Adapter | None) -> Any:
-        if not self._first_of(card.MODEL_CONFIG):
+        if not self._first_of(card.MODEL_CONFIG, force=options.get("force_download", False)):
             raise FileNotFoundError(f"{self.name} holds neither a bank ({manifest.NAME}) nor a model (config.json).")
         config = self._config()
+        ids = sorted(config.get("id2label") or ())
+        if "id2label" not in options and ids != list(range(len(ids))):
+            raise ValueError(
+                f"The id2label in the config.json of {self.name} lacks the id {min(set(range(len(ids))) - set(ids))}. "
+                "Name every class, counting from 0, there or with id2label=."
+            )
         if "pretrained_cfg" in config:
             architecture = "TimmWrapperForImageClassification"
             if not transformers.utils.is_timm_available():
@@ -108,17 +120,27 @@ class Place:
         if any("attn_implementation" in key and "/" in str(value) for key, value in config.items()):
             options = {"attn_implementation": None, **options}  # that names a kernel on the Hub, which is code
         snapshot = self._pickled_snapshot(options)
-        name, where = (str(snapshot), {}) if snapshot else (self.name, self._arguments())
+        at_hub = {"revision": self.commit, "subfolder": self.subfolder, **self.access.arguments()}
+        name, where = (str(snapshot), {}) if snapshot else (self.name, at_hub)
         options = {"dtype": "auto", "ignore_mismatched_sizes": True, **options}
-        with self._reading():
+        if adapter and self._first_of(adapters.CONFIG, optional=True):  # or transformers would apply it as well
+            options["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        with self._reading(config), configs.copied({card.MODEL_CONFIG: config}) as scratch:
+            where["config"] = str(scratch / card.MODEL_CONFIG)
             model, report = getattr(transformers, architecture).from_pretrained(
                 name, **options, weights_only=True, output_loading_info=True, **where
             )
         counts = {stored[0] for _, stored, built in report["mismatched_keys"] if stored[1:] == built[1:]}
-        if (
-            len(counts) == 1 and adapter is None and "id2label" not in options
-        ):  # a head that its config does not know of
-            return self._network({**options, "id2label": _names(config, counts.pop())}, architecture, None)
+        if len(counts) == 1 and adapter is None and "id2label" not in options:  # a head that its config does not know
+            count = counts.pop()
+            model = self._network({**options, "id2label": _names(config, count)}, architecture, None)
+            if ids:
+                warnings.warn(
+                    f"{self.name} has {count} classes, but the id2label in its config.json names {len(ids)}. They are "
+                    "called LABEL_0 and so on until you correct it.",
+                    stacklevel=4,
+                )
+            return model
         absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
         if absent := adapter.lacks(absent) if adapter else sorted(absent):
             raise ValueError(
@@ -129,7 +151,7 @@ class Place:
         return model
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, config: Mapping[str, Any] | None = None) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
@@ -143,6 +165,14 @@ class Place:
             ) from error
         except origins.UNREADABLE as error:
             raise ValueError(f"The weights of {self.name} cannot be loaded: {error!r:.300}") from error
+        except Exception as error:  # a layer may raise anything at a bad value, and seldom says whose it was
+            if config is None or isinstance(error, (OSError, MemoryError)):
+                raise
+            keys = [key for key, value in config.items() if isinstance(value, str) and (value,) == error.args]
+            cause = f"{keys[0]} is {error}, which transformers does not know" if keys else " ".join(str(error).split())
+            raise ValueError(
+                f"Cannot build {self.name}. Check its config.json, and your arguments: {cause:.300}"
+            ) from error
 
     def image_processor(self) -> Any:
         """Its own or, for an adapter with none, its base model's."""
@@ -151,10 +181,11 @@ class Place:
         return self._base_of(adapter)._own_processor() if adapter else processor
 
     def _own_processor(self) -> Any:
-        if any(preprocessing.described_in(self._first_of(name)) for name in preprocessing.FILES):
-            return preprocessing.load(self.name, self.name, **self._arguments())
-        config = self._config() if self._first_of(card.MODEL_CONFIG) else {}
-        return from_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else None
+        config, nested = self._config(), self._settings(preprocessing.NESTED).get("image_processor")
+        if settings := nested or self._settings(preprocessing.NAME):
+            return preprocessing.load(settings, config, self.name)
+        with self._reading(config):
+            return from_timm(config["pretrained_cfg"]) if "pretrained_cfg" in config else None
 
     def _pickled_snapshot(self, options: Mapping[str, Any]) -> Path | None:
         """The cache's folder, for a repository whose weights are `.bin` files.
@@ -170,26 +201,27 @@ class Place:
         path = self._first_of(*names)
         if path is None or ".safetensors" in path.name:
             return None
-        shards = json.loads(path.read_bytes()).get("weight_map", {}).values() if path.suffix == ".json" else [path.name]
+        shards = configs.read(path).get("weight_map", {}).values() if path.suffix == ".json" else [path.name]
         for shard in sorted(set(shards)):
             self._first_of(shard, force=options.get("force_download", False))
         return path.parent
 
-    def _first_of(self, *names: str, force: bool = False) -> Path | None:
+    def _first_of(self, *names: str, force: bool = False, optional: bool = False) -> Path | None:
         if self.commit is None:
             return next((path for name in names if (path := Path(self.name, name)).is_file()), None)
-        return remote.first_of(self.name, self.commit, self.subfolder, names, self.access, force)
+        return remote.first_of(self.name, self.commit, self.subfolder, names, self.access, force, optional)
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        """A JSON file's content, which is empty if there is no such file."""
+        return configs.read(path) if (path := self._first_of(name, optional=True)) else {}
 
     def _config(self) -> dict[str, Any]:
-        return transformers.PreTrainedConfig.get_config_dict(self.name, **self._arguments())[0]
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"revision": self.commit, "subfolder": self.subfolder, **self.access.arguments()}
+        return configs.typed(self._settings(card.MODEL_CONFIG), _TYPES, f"The config.json of {self.name}")
 
 
 def _names(config: Mapping[str, Any], count: int) -> dict[int, str]:
     """The config's, if it has so many."""
-    named = {int(index): name for index, name in (config.get("id2label") or {}).items()}
+    named = config.get("id2label") or {}
     return named if len(named) == count else {index: f"LABEL_{index}" for index in range(count)}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from ..config import MAX_EXPERTS, MAX_STREAMS, OVERRIDES, Settings, SwiTTAConfig
 from ..experts.bank import MERGES_KEPT
 from ..experts.learner import MAX_NAME
 from ..experts.standing import Fault
-from . import migrations
+from . import configs, migrations
 from .migrations import FORMAT_VERSION
 
 NAME = "swiftta_config.json"
@@ -174,8 +173,8 @@ def parse(text: bytes, where: object) -> Manifest:
     if len(text) > MAX_MANIFEST_BYTES:
         raise damaged(where, f"{NAME} is too large: the limit is {MAX_MANIFEST_BYTES:,} bytes")
     try:
-        data = json.loads(text, object_pairs_hook=_once_each)
-    except (ValueError, RecursionError) as error:
+        data = configs.parse(text)
+    except ValueError as error:
         raise damaged(where, f"{NAME} is not valid JSON ({error})") from error
     version = data.get("format_version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
@@ -207,9 +206,3 @@ def _check(manifest: Manifest) -> None:
         raise ValueError(f"it has {len(manifest.experts)} experts, but max_experts is {settings.max_experts}")
     if len(set(manifest.streams)) != len(manifest.streams):
         raise ValueError("a stream is listed twice")
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {twice[0]!r} stands twice")
-    return dict(pairs)

@@ -13,7 +13,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from . import card, folder, manifest
+from . import adapters, card, folder, manifest
 from .format import Package
 from .manifest import Origin
 
@@ -69,13 +69,20 @@ def _status(error: BaseException | None) -> int | None:
 
 
 @contextmanager
-def _unless_missing() -> Iterator[None]:
-    """Leave the block if its file is absent. A mirror's bare 404 is not a `RemoteEntryNotFoundError`."""
+def _unless_missing(optional: str | None = None, offline: bool = False) -> Iterator[None]:
+    """Leave the block if its file is absent. A mirror's bare 404 is not a `RemoteEntryNotFoundError`.
+
+    An `optional` file also counts as absent if it is not in the cache and the Hub cannot be asked.
+    """
     try:
         yield
     except Exception as error:
-        if _status(error) != 404:
+        if _status(error) == 404:
+            return
+        if not (optional and isinstance(error, (errors.LocalEntryNotFoundError, errors.DryRunError))):
             raise
+        if not (offline or hub.is_offline_mode()):
+            warnings.warn(f"Loading without {optional}, if there is one: {_cause(error, False)}.", stacklevel=1)
 
 
 def resolve(repo_id: str, revision: str | None, access: Access) -> str:
@@ -87,13 +94,13 @@ def resolve(repo_id: str, revision: str | None, access: Access) -> str:
 def pull(repo_id: str, commit: str, subfolder: str, access: Access) -> Package | None:
     """The bank in a repository, or None if it holds a base model instead."""
 
-    def download(name: str, limit: int) -> Path | None:
+    def download(name: str, limit: int, optional: bool) -> Path | None:
         """None if the repository lacks it."""
         known = _cached(repo_id, commit, subfolder, name, access)
         if known is False:
             return None
         arguments = {"revision": commit, "subfolder": subfolder or None, **access.arguments()}
-        with _unless_missing():
+        with _unless_missing(name if optional else None, access.local_files_only):
             if not known and not access.local_files_only:
                 size = hub.hf_hub_download(repo_id, name, dry_run=True, **arguments).file_size
                 if size is not None and size > limit:
@@ -101,31 +108,32 @@ def pull(repo_id: str, commit: str, subfolder: str, access: Access) -> Package |
             return Path(hub.hf_hub_download(repo_id, name, **arguments))
         return None
 
+    def fetch(record: manifest.FileRecord) -> bytes:
+        return folder.content(download(record.name, record.bytes, optional=record == listed.resume), record)
+
+    is_model = any(_cached(repo_id, commit, subfolder, name, access) for name in (card.MODEL_CONFIG, adapters.CONFIG))
     with explained(f"load {repo_id!r}", access.local_files_only):
         try:
-            path = download(manifest.NAME, manifest.MAX_MANIFEST_BYTES)
+            path = download(manifest.NAME, manifest.MAX_MANIFEST_BYTES, optional=is_model)
         except folder.Flaw as flaw:
             raise manifest.damaged(repo_id, flaw) from flaw
-        except (errors.LocalEntryNotFoundError, errors.DryRunError):
-            if not _cached(repo_id, commit, subfolder, card.MODEL_CONFIG, access):
-                raise
-            return None
         if path is None:
             return None
         listed = manifest.read(path)
         # A path on the publisher's machine means nothing on this one.
         listed = listed.with_origin(listed.base.origin.model_copy(update={"path": None}))
-        return folder.assemble(listed, lambda file: folder.content(download(file.name, file.bytes), file), repo_id)
+        return folder.assemble(listed, fetch, repo_id)
 
 
 def first_of(
-    repo_id: str, commit: str, subfolder: str, names: Sequence[str], access: Access, force: bool = False
+    repo_id: str, commit: str, subfolder: str, names: Sequence[str], access: Access, force: bool, optional: bool
 ) -> Path | None:
     """One of these files, in the cache: the first that is there already, or else the first that the repository has."""
     known = {name: _cached(repo_id, commit, subfolder, name, access) for name in names}
     arguments = {"revision": commit, "subfolder": subfolder or None, "force_download": force, **access.arguments()}
     for name in [name for name in names if known[name]] or [name for name in names if known[name] is None]:
-        with explained(f"load {repo_id!r}", access.local_files_only), _unless_missing():
+        offline = access.local_files_only
+        with explained(f"load {repo_id!r}", offline), _unless_missing(name if optional else None, offline):
             return Path(hub.hf_hub_download(repo_id, name, **arguments))
     return None
 
