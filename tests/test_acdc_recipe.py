@@ -181,6 +181,7 @@ def other_classes(root):
         (lambda root: (root / LABEL).unlink(), "frame_6_rgb_anon.png has no label.*gt_trainval.zip"),
         (lambda root: Image.new("L", SIZE[::-1], 26).save(root / LABEL), r"frame_6.*not in train ids.*\[26\]"),
         (lambda root: Image.new("RGB", SIZE[::-1]).save(root / LABEL), "frame_6.*colour image"),
+        (lambda root: Image.new("L", SIZE[::-1]).save(root / LABEL, "JPEG"), "frame_6.*JPEG"),
         (lambda root: shutil.rmtree(root / "acdc" / "rgb_anon_trainvaltest"), "Unzip rgb_anon_trainvaltest.zip"),
         (other_classes, "class 0 is 'wall', not 'road'"),
     ],

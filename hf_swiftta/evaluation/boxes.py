@@ -17,6 +17,7 @@ from . import coco
 from .matches import CROWD
 from .names import ClassNames
 from .samples import Sample, check_count, samples_in
+from .text import composed, stored
 
 SURE = 0.7  # the score above which a clean twin's boxes count as the truth
 
@@ -39,14 +40,16 @@ def _images(root: Path, names: ClassNames) -> list[tuple[Path, Sample]]:
         if not content.images:
             raise ValueError(f"{path} lists no images.")
         truths = _truths(path, content, names)
-        folder, files = coco.image_files(path, content.images)
-        _check_once(path, "image", [os.path.normpath(file) for file in files])
-        sizes = [_size(path, entry, folder / file) for entry, file in zip(content.images, files, strict=True)]
+        folder, written = coco.image_files(path, content.images)
+        files, relative = [stored(folder / name) for name in written], [Path(composed(str(name))) for name in written]
+        _check_once(path, "image", [os.path.normpath(name) for name in relative])
+        sizes = [_size(path, entry, file) for entry, file in zip(content.images, files, strict=True)]
         _check_form(path, content, dict(zip(truths, sizes, strict=True)))
-        for entry, file, own in zip(content.images, files, _domains(path, content.images, files), strict=True):
-            domain, name = "/".join(filter(None, (top, own))) or None, Path(top or "", file).as_posix()
-            (sample,) = samples_in(folder / file, name, playhead, domain=domain, clip=entry.clip or entry.video_id)
-            images.append((folder / file, replace(sample, boxes=truths[entry.id])))
+        domains = _domains(path, content.images, relative)
+        for entry, file, below, own in zip(content.images, files, relative, domains, strict=True):
+            domain, name = "/".join(filter(None, (top, own))) or None, Path(top or "", below).as_posix()
+            (sample,) = samples_in(file, name, playhead, domain=domain, clip=entry.clip or entry.video_id)
+            images.append((file, replace(sample, boxes=truths[entry.id])))
     return images
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, FiniteFloat, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, FiniteFloat, ValidationError
 
+from ..hub import configs
 from ..media.images import spread
 from .folders import IMAGE_FOLDERS
+from .text import composed, stored
 
 MOST_BYTES = 512 * 2**20
 _CUSTOMARY = re.compile(r"annotations|instances|coco", re.IGNORECASE)
@@ -23,7 +25,7 @@ def _text(value: object) -> object:
     return str(value).removesuffix(".0") if isinstance(value, (int, float)) else value
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(_text), AfterValidator(composed)]
 
 
 class Entry(BaseModel):
@@ -58,8 +60,8 @@ def load(path: Path) -> Coco:
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MiB. Evaluate a part of it.")
     try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        content = configs.parse(path.read_bytes())
+    except ValueError as error:
         raise ValueError(f"A detector is scored on COCO's JSON, and {path} is not JSON in UTF-8: {error}") from error
     if not isinstance(content, dict):
         results = isinstance(content, list) and all(isinstance(row, dict) and "score" in row for row in content)
@@ -133,13 +135,13 @@ def _image_folders(path: Path) -> list[Path]:
 
 def image_files(path: Path, entries: Sequence[Entry]) -> tuple[Path, list[Path]]:
     """The folder that has most of a file's images, and their names in it. Another machine's folders are dropped."""
-    written = [Path(entry.file_name.replace("\\", "/")) for entry in entries]
+    written = [Path(entry.file_name.strip().replace("\\", "/")) for entry in entries]
     bare = [Path(name.name) if PureWindowsPath(name).anchor or ".." in name.parts else name for name in written]
     folder, names = max(
         ((folder, names) for names in (written, bare) for folder in _image_folders(path)),
-        key=lambda reading: sum((reading[0] / name).is_file() for name in spread(reading[1], 100)),
+        key=lambda reading: sum(os.path.isfile(stored(reading[0] / name)) for name in spread(reading[1], 100)),
     )
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    if missing := [name for name in names if not os.path.isfile(stored(folder / name))]:
         raise ValueError(
             f"{path}: {len(missing):,} of its {len(names):,} images are missing, such as "
             f"{str(folder / missing[0])!r:.300}. Put them beside it, or in images/."

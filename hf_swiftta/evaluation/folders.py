@@ -6,7 +6,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ..media.files import is_image, list_files, list_media
@@ -15,11 +14,14 @@ from ..media.playhead import Playhead
 from .masks import MaskReader
 from .names import ClassNames
 from .samples import Sample, check_count, samples_in
+from .text import composed
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "leftimg8bit", "rgb_anon", "jpegimages")
 MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "gt", "gtfine", "segmentationclass")
 #: What sets a mask's name apart from its image's: by custom, in Cityscapes and in ACDC.
-_ROLE = re.compile(r"[_-](mask|label|gt|seg|leftImg8bit|rgb_anon|gt(Fine|Coarse)?_labelTrainIds)$", re.IGNORECASE)
+_ROLE = re.compile(
+    r"[_-](mask|label|gt|seg|leftImg8bit|rgb(_ref)?_anon|gt(?:Fine|Coarse|(_ref))?_labelTrainIds)$", re.IGNORECASE
+)
 
 
 def _media(root: Path, aliases: bool = False) -> list[Path]:
@@ -89,7 +91,11 @@ def with_masks(images: Path, masks: Path, read: MaskReader) -> list[Sample]:
     if video := next((sample for sample in samples if sample.frame is not None), None):
         raise ValueError(f"{images / video.name} has several frames, which cannot share one mask. Save each apart.")
     found = [masks / partner(Path(sample.name)) for sample in samples]
-    return [replace(sample, mask=partial(read, path, str(path))) for sample, path in zip(samples, found, strict=True)]
+    near = [images, *masks.resolve().parents[:2]]
+    return [
+        replace(sample, mask=read.of_file(path, [*path.parents[: len(path.relative_to(masks).parts)], *near]))
+        for sample, path in zip(samples, found, strict=True)
+    ]
 
 
 def with_twins(root: Path, clean: Path) -> tuple[list[Sample], list[Sample]]:
@@ -110,7 +116,7 @@ def partners(root: Path, paths: Sequence[Path], role: str) -> Callable[[Path], P
     """What finds an image's partner among `paths`: by its path, or by its path below its domain's folder."""
 
     def key(path: Path) -> tuple[str, ...]:
-        return *path.parent.parts, _ROLE.sub("", path.stem)
+        return *map(composed, path.parent.parts), composed(_ROLE.sub(r"\2\3", path.stem))
 
     index: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for path in paths:

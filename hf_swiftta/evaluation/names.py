@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from .text import composed
+
 WNIDS = {wnid: label for label, wnid in enumerate((Path(__file__).parent / "imagenet_wnids.txt").read_text().split())}
 MOST_CANDIDATES = 20
 #: Pascal VOC's names for COCO's classes. Many detectors that learnt on COCO have them.
 _VOC = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
-_NUMBER = re.compile(r"(\d{1,9})(\.0+)?", re.ASCII)  # a spreadsheet may have made 3.0 of 3
+_NUMBER = re.compile(r"\d{1,9}(\.\d+)?(E\+0\d)?")  # a spreadsheet may have made 3.0 or 3.00E+00 of 3
 
 
 def plain(name: str) -> str:
@@ -26,13 +28,13 @@ def _synonyms(label: str) -> list[str]:
 
 
 def _number(name: str) -> int | None:
-    return int(found[1]) if (found := _NUMBER.fullmatch(name)) else None
+    return int(float(name)) if _NUMBER.fullmatch(name) and float(name).is_integer() else None
 
 
 #: The closest reading first: how a name is spelt, and which of a label's names it is compared with.
 _READINGS: tuple[tuple[Callable[[str], str], Callable[[str], list[str]]], ...] = (
-    (str, lambda label: [label]),
-    (str, lambda label: _synonyms(label)[:1]),
+    (composed, lambda label: [label]),
+    (composed, lambda label: _synonyms(label)[:1]),
     (plain, lambda label: [label]),
     (plain, lambda label: _synonyms(label)[:1]),
     (plain, _synonyms),
@@ -45,6 +47,7 @@ class ClassNames:
 
     def __init__(self, labels: Mapping[int, str]) -> None:
         self.labels = [str(labels[index]) for index in range(len(labels))]
+        self.are_named = self.labels != [f"LABEL_{index}" for index in range(len(labels))]
         self._tables: list[dict[str, list[int]]] = [defaultdict(list) for _ in _READINGS]
         for table, (spell, names_of) in zip(self._tables, _READINGS, strict=True):
             for index, label in enumerate(self.labels):
@@ -80,10 +83,10 @@ class ClassNames:
     def title(self, index: int) -> str:
         """A short name that no other class has."""
         short = _synonyms(self.labels[index])[0]
-        return short if len(self._tables[1][short]) == 1 else f"{self.labels[index]} (id {index})"
+        return short if len(self._tables[1][composed(short)]) == 1 else f"{self.labels[index]} (id {index})"
 
     def _candidates(self, name: str) -> str:
-        if self.labels == [f"LABEL_{index}" for index in range(len(self.labels))]:
+        if not self.are_named:
             return (
                 f"The model calls them LABEL_0 to {self.labels[-1]}. Put their names in its config's id2label, "
                 "or name the classes by their ids."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from ..media.playhead import Load, Playhead
 from ..tasks.detection import Boxes
+from .text import composed
 
 MOST_IMAGES = 1_000_000
 
@@ -42,7 +42,7 @@ def samples_in(
     clip: str | None = None,
 ) -> Iterator[Sample]:
     """A picture, or the frames of a video, an animation or a stack of pages, which is a clip."""
-    domain, clip = (text and unicodedata.normalize("NFC", text) for text in (domain, clip))  # a Mac splits accents off
+    domain, clip = (text and composed(text) for text in (domain, clip))
     for frame, load in playhead.frames(path).items():
         yield Sample(name, load, label, domain=domain, clip=clip if frame is None else clip or name, frame=frame)
 

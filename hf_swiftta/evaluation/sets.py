@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from ..hub.manifest import REPO_ID
 from ..media.images import load_picture
 from ..media.picture import Needs, Picture
@@ -17,6 +15,7 @@ from .columns import columns
 from .masks import MaskReader
 from .names import ClassNames
 from .samples import Sample, check_count
+from .text import composed
 
 _SAVED = ("state.json", "dataset_dict.json")  # by `save_to_disk`
 
@@ -69,7 +68,7 @@ def read_set(table: Any, truth: ClassNames | MaskReader) -> list[Sample]:
         labels = {text: truth.find(str(text), where) for text in dict.fromkeys(texts)}
         truths: list[dict[str, Any]] = [{"label": labels[text]} for text in texts]
     else:
-        masks = table.select_columns([names["mask"]])
+        masks = table.select_columns([names["mask"]]).with_format("arrow")
         truths = [{"mask": partial(truth, partial(_mask, masks, row), f"of row {row}")} for row in range(len(table))]
     return [
         Sample(f"row {row}", partial(_image, images, row), domain=domains[row], clip=clips[row], **truths[row])
@@ -81,7 +80,7 @@ def _texts(table: Any, column: str) -> list[str | None]:
     values, names = table.select_columns([column])[:][column], getattr(table.features[column], "names", None)
     if names:
         return [None if value is None or value < 0 else names[value] for value in values]
-    return [None if value in (None, "") else str(value) for value in values]
+    return [None if value in (None, "") else composed(str(value)) for value in values]
 
 
 def _image(column: Any, row: int, needs: Needs) -> Picture:
@@ -92,8 +91,14 @@ def _image(column: Any, row: int, needs: Needs) -> Picture:
         raise ValueError(f"Cannot read the image in row {row} of the data set: {error}") from error
 
 
-def _mask(column: Any, row: int) -> Image.Image:
-    (mask,) = column[row].values()
-    if not isinstance(mask, Image.Image):
+def _mask(column: Any, row: int) -> bytes:
+    """As it is stored, since a decoded image no longer tells whether its format was lossy."""
+    from datasets.utils.file_utils import xopen
+
+    (mask,) = column[row].to_pylist()[0].values()
+    if not (isinstance(mask, dict) and (mask.get("bytes") or mask.get("path"))):
         raise ValueError(f"it is a {type(mask).__name__}, and the column must be cast to datasets.Image()")
-    return mask
+    if mask["bytes"]:
+        return mask["bytes"]
+    with xopen(mask["path"], "rb") as file:
+        return file.read()

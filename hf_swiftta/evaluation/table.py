@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +19,7 @@ from .columns import candidates, columns
 from .masks import MaskReader
 from .names import ClassNames
 from .samples import Sample, check_count, samples_in
+from .text import composed, read_text, stored
 
 MOST_BYTES = 256 * 2**20
 MOST_TITLE_ROWS = 50
@@ -47,7 +50,7 @@ def read_table(path: Path, truth: ClassNames | MaskReader) -> list[Sample]:
         file = _file(path.parent, cells["file"], where)
         if lines.setdefault(file, line) != line:
             raise ValueError(f"{where}: {cells['file']} is on line {lines[file]} as well. List each file once.")
-        name = cells["file"].replace("\\", "/")
+        name = composed(cells["file"].replace("\\", "/"))
         if domain := cells.get("domain"):
             domain = domains.setdefault(unicodedata.normalize("NFKC", domain).casefold().rstrip("."), domain)
         found = partial(samples_in, file, name, playhead, domain=domain, clip=cells.get("clip") or None)
@@ -59,7 +62,8 @@ def read_table(path: Path, truth: ClassNames | MaskReader) -> list[Sample]:
             )
         else:
             mask = _file(path.parent, cells["mask"], where)
-            samples += [replace(sample, mask=partial(truth, mask, str(mask))) for sample in pictures]
+            read = truth.of_file(mask, [*mask.parents[:2], file.parent, path.parent], table=path)
+            samples += [replace(sample, mask=read) for sample in pictures]
         check_count(len(samples), path)
     if not samples:
         raise ValueError(f"{path} lists no files below its header.")
@@ -70,10 +74,7 @@ def _header_and_rows(path: Path, role: str) -> tuple[list[str], Rows]:
     """The separator is the one with which a header shows. A table of just two columns needs no header."""
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MiB. Evaluate a part of it.")
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as 'CSV UTF-8'.") from error
+    text = read_text(path)
     for separator in SEPARATORS:
         rows = _rows(path, text, separator)
         for number, (line, row) in enumerate(itertools.islice(rows, MOST_TITLE_ROWS)):
@@ -92,21 +93,37 @@ def _is_file_and_truth(row: list[str]) -> bool:
 
 
 def _rows(path: Path, text: str, separator: str) -> Rows:
-    """The rows that hold anything, less their empty cells at the end, with their line numbers."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    """The rows that hold anything, less their empty cells at the end, with the lines on which they begin."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+    remedy = "Close the quote on its own line, or remove it."
     try:
         for cells in reader:
+            for place, cell in enumerate(cells):
+                if _holds_rows(cell, separator, path.parent):
+                    opening = line + "".join(cells[:place]).count("\n")
+                    raise ValueError(f"{path}, line {opening}: a quote takes in the rows below it. {remedy}")
             row = [cell.strip() for cell in cells]
             while row and not row[-1]:
                 row.pop()
             if row:
-                yield reader.line_num, row
+                yield line, row
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from error
+        raise ValueError(f"{path}, line {line}: a quote seems to be left open ({error}). {remedy}") from error
+
+
+def _holds_rows(cell: str, separator: str, folder: Path) -> bool:
+    """A note in quotes may have several lines. One that also has separators and lists a file is a run of rows."""
+    if "\n" not in cell or separator not in cell:
+        return False
+    return any(os.path.isfile(_path(folder, part.strip(' \t"'))) for part in re.split(f"[\n{separator}]", cell))
+
+
+def _path(folder: Path, cell: str) -> Path:
+    return stored(folder / cell.replace("\\", "/"))
 
 
 def _file(folder: Path, cell: str, where: str) -> Path:
-    path = folder / cell.replace("\\", "/")
-    if not path.is_file():
+    if not os.path.isfile(path := _path(folder, cell)):
         raise ValueError(f"{where}: there is no file {str(path)!r:.300}. Paths count from the table's own folder.")
     return path

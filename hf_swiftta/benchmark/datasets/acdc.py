@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
+from ...evaluation.masks import check_lossless
 from ...media.images import list_images
 from ...media.names import natural_order
 from ...palette import CITYSCAPES
@@ -85,8 +86,9 @@ def check_labels(frames: Sequence[Frame]) -> None:
         try:
             with Image.open(frame.image) as image, Image.open(frame.label) as label:
                 image.verify()
+                check_lossless(label, frame.label.read_bytes())
                 mask = np.asarray(label)
-        except (OSError, SyntaxError) as error:
+        except (OSError, SyntaxError, ValueError) as error:
             raise ValueError(f"Cannot read {frame.image} or {frame.label}: {error}. Unzip it again.") from error
         strays = np.unique(mask[(mask >= len(CLASSES)) & (mask != IGNORED)]).tolist()
         if mask.ndim != 2 or strays:
