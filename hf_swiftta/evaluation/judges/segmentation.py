@@ -31,7 +31,7 @@ class MaskJudge(Judge):
 
     def read(self, data: Any, masks: Path | None) -> list[Sample]:
         """Every mask is read now, so that none can end a long run."""
-        reader = MaskReader(len(self.names.labels), self.subject.reduces_labels)
+        reader = MaskReader(self.names, self.subject.reduces_labels)
         if not isinstance(data, Path):
             samples = read_set(data, reader)
         elif data.is_dir():
