@@ -12,7 +12,7 @@ IMAGE_SUFFIXES = frozenset(
     ".apng .avif .bmp .gif .heic .heif .hif .jfif .jp2 .jpeg .jpg .mpo .pgm .png .ppm .tif .tiff .webp".split()  # noqa: SIM905
 )
 VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
-_LABEL_FILE = re.compile(r"_gt(Fine|Coarse)?_(color|instanceIds|inv|label)")  # Cityscapes and ACDC
+_LABEL_FILE = re.compile(r"_gt(Fine|Coarse|_ref)?_(color|instance|inv|label|panoptic)")  # Cityscapes and ACDC
 _NUMBER = re.compile(r"((?:(?<![^_=])-)?\d+(?:\.\d+)*)")  # a hyphen is a minus only at the start, or after _ or =
 _SUFFIX = re.compile(r"\.\d?[a-z][a-z\d]*$")
 
