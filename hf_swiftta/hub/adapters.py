@@ -33,7 +33,8 @@ class Adapter:
         from transformers.modeling_utils import load_state_dict
 
         settings = configs.read(config)
-        if (kind := peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(str(settings.get("peft_type")))) is None:
+        kinds = {method.value: kind for method, kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()}
+        if (kind := kinds.get(str(settings.get("peft_type")))) is None:
             raise ValueError(
                 f"{config}: peft has no peft_type {settings.get('peft_type')!r:.80}. Correct it, or upgrade peft."
             )
