@@ -1,6 +1,7 @@
 """What the tests of the command and of the recipes share."""
 
 import csv
+import os
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -42,6 +43,13 @@ def write_video(path, pixels, **options):
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
     return path
+
+
+def without_locks(monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", flock)
 
 
 def raise_alarms(monkeypatch):

@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 import torch
+from commands import without_locks
 from tiny import KINDS, ROOT, base, calibrated, clean, noisy, python, snapshot, tinted, trained
 
 from hf_swiftta import SwiTTAWrapper
@@ -138,6 +139,15 @@ def test_a_file_system_that_cannot_sync_a_folder(learnt, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fsync)
     learnt.save_pretrained(tmp_path)
+    assert snapshot(load(tmp_path)) == snapshot(learnt)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL])
+def test_a_file_system_with_no_locks(learnt, tmp_path, monkeypatch, code):
+    (tmp_path / ".swiftta.lock").touch()  # as a kill leaves it
+    without_locks(monkeypatch, code)
+    with pytest.warns(UserWarning, match="has no locks"):
+        learnt.save_pretrained(tmp_path)
     assert snapshot(load(tmp_path)) == snapshot(learnt)
 
 

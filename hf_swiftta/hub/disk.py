@@ -43,16 +43,30 @@ def sync(folder: Path) -> None:
 
 
 @contextmanager
-def turn_at(folder: Path) -> Iterator[None]:
-    """Wait until no other thread or process writes there. The system frees the lock of a process that dies."""
-    with ExitStack() as held:
+def locked(path: Path, patience: float = 0) -> Iterator[bool]:
+    """Hold a lock file, or raise `TimeoutError`. Yields False, with a warning, if its file system has no locks.
+
+    The system frees the lock of a process that dies. A soft lock, which is only a file, would outlast it.
+    """
+    with ExitStack() as stack:
         try:
-            held.enter_context(filelock.FileLock(folder / LOCK, timeout=PATIENCE))
-        except filelock.Timeout as error:
-            raise OSError(errno.ETIMEDOUT, f"another save has held {LOCK} for {PATIENCE} seconds") from error
-        except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            stack.enter_context(filelock.FileLock(path, timeout=patience, fallback_to_soft=False))
+            held = True
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
                 raise
-            warnings.warn(f"The file system of {folder} has no locks. Let one process save there.", stacklevel=1)
-            held.enter_context(_WITHIN_PROCESS)
+            warnings.warn(f"The file system of {path.parent} has no locks. Let one process write there.", stacklevel=1)
+            held = False
+        yield held
+
+
+@contextmanager
+def turn_at(folder: Path) -> Iterator[None]:
+    """Wait until no other thread or process writes there."""
+    with ExitStack() as stack:
+        try:
+            if not stack.enter_context(locked(folder / LOCK, PATIENCE)):
+                stack.enter_context(_WITHIN_PROCESS)
+        except TimeoutError as error:
+            raise OSError(errno.ETIMEDOUT, f"another save has held {LOCK} for {PATIENCE} seconds") from error
         yield
