@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import UnidentifiedImageError
@@ -47,7 +48,7 @@ def is_video(path: Path) -> bool:
 
 def _sniffed(path: Path) -> Reader | None:
     try:
-        return reader_for(path) if path.is_file() else None
+        return reader_for(path) if os.path.isfile(path) else None
     except NotMedia:
         return None
     except Unreadable as error:
@@ -58,19 +59,31 @@ def _sniffed(path: Path) -> Reader | None:
 def list_files(folder: str | os.PathLike[str], wanted: Callable[[Path], bool], aliases: bool = False) -> list[Path]:
     """The `wanted` files below a folder, in natural order, less hidden ones.
 
-    Links are followed. One to a folder or a file that is listed anyway is left out, unless `aliases` are asked for.
+    Links are followed. Unless `aliases` are asked for, a file that has several names is listed once: under the first
+    that is no symbolic link, if there is one.
     """
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder.")
-    found = list(_walk(root, aliases))
-    own = {real for _, real, linked in found if not linked}
-    names = [name for name, real, linked in found if aliases or not (linked and real in own)]
-    return list(filter(wanted, (root / name for name in sorted(names, key=natural_order))))
+    found = sorted(_walk(root, aliases), key=lambda entry: natural_order(entry[0]))
+    found = [(name, real, linked) for name, real, linked in found if wanted(root / name)]
+    chosen: dict[object, str] = {}
+    for name, real, _ in sorted(found, key=lambda entry: entry[2]):
+        chosen.setdefault(name if aliases else _identity(real), name)
+    names = set(chosen.values())
+    return [root / name for name, _, _ in found if name in names]
+
+
+def _identity(real: str) -> object:
+    """Inodes are asked only about hard links, since some network file systems give many files one number."""
+    with suppress(OSError):
+        if (status := os.stat(real)).st_nlink > 1 and status.st_ino:
+            return status.st_dev, status.st_ino
+    return real
 
 
 def _walk(root: Path, aliases: bool) -> Iterator[tuple[str, str, bool]]:
-    """Each file's name below `root`, its real path, and whether it is a link. Linked folders come last."""
+    """Each file's name below `root`, its real path, and whether a link leads to it. Linked folders come last."""
     top, seen = root.resolve(), set[str]()
     folders = deque([("", str(top), frozenset(map(str, top.parents)))])
     while folders:
@@ -89,7 +102,7 @@ def _walk(root: Path, aliases: bool) -> Iterator[tuple[str, str, bool]]:
             if os.path.isdir(target):
                 (folders.append if linked else folders.appendleft)((f"{prefix}{entry.name}/", target, above | {real}))
             elif os.path.isfile(target) or not os.path.exists(target):  # a pipe would never end
-                yield prefix + entry.name, target, linked
+                yield prefix + entry.name, target, Path(target) != top / prefix / entry.name
 
 
 def list_media(folder: str | os.PathLike[str], aliases: bool = False) -> list[Path]:
