@@ -2,8 +2,11 @@
 
 import json
 import re
+import shutil
+import signal
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from tiny import ROOT, clean, logits_of, mixed, picture_folder, saved_base
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.experts.standing import Standing
+from hf_swiftta.portable import folder
 
 STORED = ROOT / "tests" / "stored" / "v2"
 
@@ -104,6 +108,39 @@ def test_no_bank_base_or_earlier_file_is_replaced_unasked(tmp_path, capsys):
     assert swiftta(*export, tmp_path, "--overwrite") == 0 and (tmp_path / "notes.txt").read_text() == "mine"
     assert swiftta("export", tmp_path / "base", "--expert", 1, "-o", tmp_path / "other") == 1
     assert "has no experts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cause", [KeyboardInterrupt, OSError, signal.SIGTERM, signal.SIGHUP], ids=str)
+def test_an_export_that_is_cut_short_leaves_nothing(tmp_path, monkeypatch, request, cause):
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
+    write = folder.write
+
+    def cut_short(*arguments):
+        write(*arguments)
+        raise cause if isinstance(cause, type) else signal.raise_signal(cause)
+
+    monkeypatch.setattr(folder, "write", cut_short)
+    with pytest.raises(SystemExit) as ended:
+        sys.exit(swiftta("export", *stored("resnet"), "-o", tmp_path / "new" / "out", "--expert", 1))
+    assert ended.value.code == ({KeyboardInterrupt: 130, OSError: 1}.get(cause) or 128 + cause)
+    assert not list(tmp_path.iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_what_a_killed_export_leaves_is_in_sight_and_the_next_removes_it(tmp_path, monkeypatch, capsys):
+    command, write = ("export", *stored("resnet"), "--expert", 1, "-o"), folder.write
+
+    def copied(*arguments):
+        write(*arguments)
+        shutil.copytree(tmp_path / "out", tmp_path / "killed")
+        assert swiftta(*command, tmp_path / "out") == 1 and "Another export" in capsys.readouterr().err
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "write", copied)
+        assert swiftta(*command, tmp_path / "out") == 0
+    (left,) = (tmp_path / "killed").rglob("*.safetensors")
+    assert "/." not in str(left.relative_to(tmp_path)) and swiftta(*command, tmp_path / "killed") == 0
+    names = sorted(path.name for path in (tmp_path / "killed").iterdir())
+    assert names == ["config.json", "model.safetensors", "preprocessor_config.json"]
 
 
 def test_a_folder_that_could_not_run_or_would_do_harm_is_refused(tmp_path, capsys):

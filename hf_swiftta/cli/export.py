@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from ..portable import folder, probes
 from ..serving import Server, server_of
 from ..tasks.base import Batch
 from ..wrapper import SwiTTAWrapper
-from . import models
+from . import models, staging
 from .terminal import printable
 
 MODEL, LABELS = "model.onnx", "labels.json"
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     check_writable(output)
     if (output / manifest.NAME).exists():
         raise ValueError(f"{output} holds a bank. Choose another --output.")
-    if output.is_dir() and any(output.iterdir()) and not args.overwrite:
+    if output.is_dir() and any(path.name != staging.FOLDER for path in output.iterdir()) and not args.overwrite:
         raise ValueError(f"{output} is not empty. Choose another --output, or pass --overwrite.")
     if args.expert is not None and args.check:
         raise ValueError("--check is for an ONNX file, and --expert writes none. Leave one of them out.")
@@ -47,9 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if not model.experts:
         raise ValueError(f"{args.model} has no experts to export. Give a bank that has learnt, as `swiftta run` saves.")
 
-    nearest = next(place for place in (output, *output.resolve().parents) if place.is_dir())
-    with tempfile.TemporaryDirectory(dir=nearest, prefix=".swiftta-export-") as scratch:
-        staged = Path(scratch)
+    with staging.staged_for(output) as staged:
         if write:
             said = _graph(model, write, args.check, staged)
         else:
@@ -57,7 +54,6 @@ def run(args: argparse.Namespace) -> int:
             folder.write(server_of(model), model.model, args.expert, example, staged)
             said = f"Expert {args.expert} is folded into the weights."
         model.image_processor.save_pretrained(staged)
-        output.mkdir(parents=True, exist_ok=True)
         names = [path.replace(output / path.name).name for path in sorted(staged.iterdir())]
     print(said, printable(f"Wrote {', '.join(names)} in {output}"), sep="\n")
     return 0
