@@ -11,6 +11,7 @@ from tiny import clean, mixed, noisy, picture_folder, pictures, saved_base, tint
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.cli import report
+from hf_swiftta.cli.predictions import Table
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,21 @@ def test_run_on_a_folder_is_predict(banks, frames, tmp_path, capsys):
     assert swiftta("calibrate", banks / "vit-base", frames, "-o", tmp_path / "out" / "bank") == 1
     errors = capsys.readouterr().err
     assert "--overwrite" in errors and "--reset" in errors
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_a_row_ends_with_the_frames_own_answer(banks, frames, tmp_path, form):
+    assert swiftta("run", banks / "vit", frames, "-o", tmp_path / "out", "--format", form, "--set", "cfa=window") == 0
+    table = Table(tmp_path / "out" / f"predictions.{form}")
+    results = SwiTTAWrapper.from_pretrained(banks / "vit", cfa="window").predict(frames)
+    assert any(result.frame_score != result.score for result in results)
+    first = ["file", "frame", "seconds", "label", "label_id", "score", "expert_id", "novel"]
+    for (record, row), result in zip(table.rows(), results, strict=True):
+        assert list(row)[:8] == first and list(row)[-3:] == ["frame_label", "frame_label_id", "frame_score"]
+        assert (row["frame_label"], int(row["frame_label_id"])) == (result.frame_label, result.frame_label_id)
+        assert float(row["frame_score"]) == pytest.approx(result.frame_score, abs=1e-6)
+        renumbered = table.renumbered(record, lambda _: 7777777)
+        assert renumbered != record == renumbered.replace(b"7777777", b"%d" % result.expert_id, 1)
 
 
 def test_a_run_tells_of_withdrawn_experts_and_alarms(banks, frames, tmp_path, capsys, monkeypatch):

@@ -121,7 +121,7 @@ def test_a_hangup_saves_and_the_advice_is_to_resume(site, tmp_path, capsys, requ
     ("change", "flags", "message"),
     [
         (lambda root: None, ["--set", "cfa=off"], "--set was not given"),
-        (lambda root: (root / "gate" / "frame1.png").unlink(), [], "are not those that were served"),
+        (lambda root: os.truncate(root / "out" / ".checkpoint" / "0" / "ledger", 99), [], "ledger is damaged"),
         (lambda root: os.truncate(root / "out" / "predictions.csv", 99), [], "predictions.csv has been changed"),
         (lambda root: shutil.rmtree(root / "out" / "bank"), [], "bank has been changed or removed"),
     ],
@@ -197,14 +197,18 @@ def test_machines_that_share_no_files_stop_together_and_resume(site, tmp_path):
     until(lambda: (tmp_path / "1" / "masks" / "long" / "frame12.png").exists())
     second.terminate()
     assert (first.wait(120), second.wait(120)) == (143, 0) and 13 <= len(rows(tmp_path / "0")) < 87
+    (long / "frame0.png").rename(long / "first.png")
+    (long / "frame1.png").unlink()
     assert [machine.wait(300) for machine in machines()] == [0, 0]
     table, bank = rows(tmp_path / "0"), tmp_path / "0" / "bank"
-    assert [int(row["frame"]) for row in table] == [*range(7), *range(80)]
+    assert [int(row["frame"]) for row in table] == [*range(7), *range(80)] and table[7]["file"] == "first.png"
     assert all((tmp_path / "0" / row["mask"]).exists() for row in table) and not (bank / "swiftta-replaced").exists()
     assert {row["expert_id"] for row in table} <= {
         "0",
         *(str(e.id) for e in SwiTTAWrapper.from_pretrained(bank).experts),
     }
+    assert swiftta("run", site / "vit", site / "yard.mp4", "-o", tmp_path / "0", "--overwrite") == 0
+    assert not (tmp_path / "0" / "masks").exists() and len(rows(tmp_path / "0")) == 7
 
 
 def test_merge_refuses_with_the_reason_and_writes_nothing(site, tmp_path, capsys):

@@ -98,16 +98,6 @@ def test_a_run_that_is_cut_between_a_frames_boxes_resumes_to_the_same_files(site
     assert written(tmp_path / "out") == written(tmp_path / "whole")
 
 
-def test_a_checkpoint_that_is_older_than_the_flags_resumes(site, tmp_path):
-    command = ("run", site / "bank", site / "gate" / "frame0.png", "-o", tmp_path, "--resume")
-    assert swiftta(*command) == 0
-    record = tmp_path / ".checkpoint" / "0" / "progress.json"
-    progress = json.loads(record.read_text())
-    del progress["settings"]["--threshold"], progress["settings"]["--shortest-edge"]
-    record.write_text(json.dumps(progress))
-    assert [swiftta(*command, *more) for more in (["--threshold", 0.9], ["--shortest-edge", 48], [])] == [1, 1, 0]
-
-
 def frame_of(count, expert_id):
     boxes = [
         {"label": LABELS[index % 5], "label_id": 3, "score": 0.5} | dict.fromkeys(EDGES, 3.0) for index in range(count)

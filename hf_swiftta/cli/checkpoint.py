@@ -6,25 +6,22 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import filelock
 from pydantic import BaseModel
 
 from ..hub import manifest
-from ..hub.disk import write_atomically
+from ..hub.disk import locked, write_atomically
 from .inputs import Position
 from .report import Tally
-
-FOLDER = ".checkpoint"
-_IMPLIED = {"--threshold": 0.5}  # by a checkpoint that is older than the flag
 
 
 class Progress(BaseModel):
     settings: dict[str, Any]  # what the results depend on, by flag
     positions: list[Position]
-    replaces: bool  # whether the output held an earlier run, whose files are to go
+    revision: int  # how often the rows' files have been renamed
     saved: bool = False  # until then, there is no bank to go on from
     finished: bool = False
     batch_size: int = 0
@@ -45,25 +42,42 @@ class Checkpoint:
         self.folder, self.bank = folder, bank
         self.record, self.pending = folder / "progress.json", folder / "pending.json"
         self.pooled = folder / "pooled"  # names the merged bank that a run of several processes last wrote
-        self._lock = filelock.FileLock(folder / "lock")
+        self.ledger = folder / "ledger"
+        self._lock: ExitStack | None = None
 
     def hold(self) -> None:
         """Keep other runs out, until `close` or the end of the process."""
+        if self._lock:
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = ExitStack()
         try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
+            self._lock.enter_context(locked(self.folder / "lock"))
+        except TimeoutError:
             raise ValueError(f"Another run is writing to {self.folder.parents[1]}. Stop it first.") from None
 
     def close(self) -> None:
-        self._lock.release(force=True)
+        if self._lock:
+            self._lock.close()
 
-    def finished(self) -> bool:
-        """Whether the run that it records read its inputs to their end."""
+    def revised(self, path: Path, revision: int) -> Path:
+        """Where the next version of the table or the ledger waits, until the record names its `revision`."""
+        return self.folder / f"revised-{revision}-{path.name}"
+
+    def settle(self, progress: Progress, table: Path) -> None:
+        """Put the revision that the record names in its place, and drop any other."""
+        for path in (table, self.ledger):
+            if (revised := self.revised(path, progress.revision)).exists():
+                revised.replace(path)
+        for path in self.folder.glob("revised-*"):
+            path.unlink()
+
+    def earlier(self) -> Progress | None:
+        """The run that it records, if that can be read."""
         try:
-            return self._parse(self.record).finished
+            return self._parse(self.record)
         except ValueError:
-            return False
+            return None
 
     def read(self, settings: dict[str, Any]) -> Progress:
         """The last progress that was saved whole, if a run with these settings can go on from it."""
@@ -71,7 +85,7 @@ class Checkpoint:
         if self.pending.exists() and (pending := self._parse(self.pending)).bank != bank and bank:
             progress = pending.model_copy(update={"bank": bank})
         for flag, value in json.loads(json.dumps(settings)).items():
-            if (earlier := progress.settings.get(flag, _IMPLIED.get(flag))) != value:
+            if (earlier := progress.settings.get(flag)) != value:
                 raise ValueError(
                     f"Cannot resume: {flag} was {_spelt(earlier)}, and is now {_spelt(value)}. "
                     "Repeat the run's own command, or start a new run from its bank in another --output."
@@ -94,7 +108,7 @@ class Checkpoint:
 
     def forget(self) -> None:
         """Drop an earlier run's progress."""
-        for path in (self.pending, self.pooled):
+        for path in (self.pending, self.pooled, *self.folder.glob("revised-*")):
             path.unlink(missing_ok=True)
         shutil.rmtree(self.folder / "bank", ignore_errors=True)
 

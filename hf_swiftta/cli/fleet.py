@@ -96,15 +96,12 @@ class Fleet:
         self.send(None, rank)
 
     def receive_files(self, root: Path, rank: int) -> None:
-        """Each is put in its place once it is whole, since the sender may be reading that very file."""
+        """Into a folder of the run's own."""
         while name := self.receive(rank):
-            path = root / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(".incoming")
-            with partial.open("wb") as file:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            with (root / name).open("wb") as file:
                 while piece := self.receive(rank):
                     file.write(piece)
-            partial.replace(path)
 
 
 @contextmanager

@@ -5,20 +5,21 @@ from __future__ import annotations
 import itertools
 import re
 import time
-import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from PIL import Image
 from pydantic import BaseModel, Field
 
 from ..experts.bank import checked_name
 from ..media.footage import Footage, Frame, open_footage
 from ..media.live import Live
+from ..media.names import natural_order
 from ..media.picture import Needs
 from ..media.sources import is_live, shown
+from .changes import new_names
+from .ledger import Entry, Stamp, digest_of, moment_of, stamp_of
 from .terminal import printable
 
 POLL = 0.01  # seconds between looks at a silent source, and at the stop requests
@@ -29,21 +30,20 @@ class Position(BaseModel):
 
     live: bool = False
     since: float = Field(default_factory=time.time)  # a live source's seconds count from here
-    frames: int = 0
-    rows: int = 0  # more than `frames` while a resumed run makes up the learning that a kill lost
+    rows: int = 0
     next_number: int = 0
-    digest: int = 0  # of the frames served, unless it is live
-    last_skips: list[str] = []  # told at its end, where a resumed run meets them again
+    unlearnt: list[int] = []  # frames that have rows, but whose learning a kill lost. They are served again
 
     @property
     def dropped(self) -> int:
-        return self.next_number - self.frames if self.live else 0
+        return self.next_number - self.rows if self.live else 0
 
-    def advance(self, frame: Frame) -> None:
-        self.frames, self.next_number = self.frames + 1, frame.number + 1
-        if not self.live:
-            glimpse = frame.image.resize((16, 16), Image.Resampling.NEAREST).tobytes()
-            self.digest = zlib.crc32(ascii((frame.source, frame.number)).encode() + glimpse, self.digest)
+    def count(self, entry: Entry) -> None:
+        self.rows, self.next_number = self.rows + 1, entry.number + 1
+
+
+Taken = tuple[Frame, Entry]
+Served = dict[str, list[Entry]]
 
 
 def identity(source: str) -> str:
@@ -77,83 +77,154 @@ def stream_names(sources: Sequence[str], given: Sequence[str]) -> list[str | Non
 
 
 class Input:
-    """Making one checks a folder or a file, and connects to nothing."""
+    """Making one checks a folder or a file, and connects to nothing. `served` are its rows' entries, by file."""
 
-    def __init__(self, source: str, stream: str | None, position: Position, exclude: list[Path]) -> None:
-        self.source, self.stream, self.position = source, stream, position
+    def __init__(
+        self, index: int, source: str, stream: str | None, position: Position, served: Served, exclude: list[Path]
+    ) -> None:
+        self.index, self.source, self.stream, self.position, self.served = index, source, stream, position, served
+        self.unlearnt = set(position.unlearnt)
+        self.renamed: dict[str, str] = {}  # the names that its rows must change to
         self.ended = False
-        self.total: int | None = None
+        self.total: int | None = None  # of the frames, or a folder's files, that are left
         self._skips: list[str] = []
-        self._ahead: Frame | None = None
-        self._footage: Footage | None = None
-        self._frames: Iterator[Frame] = iter(())
-        if is_live(source):
-            self._frames = self._remote()
-        elif any(Path(source).resolve().is_relative_to(folder.resolve()) for folder in exclude):
+        self._ahead: Taken | None = None
+        self._files: dict[str, Footage] = {}
+        self._frames: Iterator[Taken | None] = iter(())
+        self._live = self._remote() if is_live(source) else None
+        path = Path(source)
+        if self._live:
+            return
+        if any(path.resolve().is_relative_to(folder.resolve()) for folder in exclude):
             raise ValueError(f"{source} is where this run would write its own pictures. Choose another --output.")
-        else:
-            self._footage = open_footage(Path(source), exclude=exclude)
-            self.total = self._footage.total
+        try:
+            footage = open_footage(path, exclude=exclude)
+        except (ValueError, FileNotFoundError):
+            if not (served and (path.is_dir() or path.name in served)):  # or else all its files have been pruned
+                raise
+            footage = Footage([], 0)
+        self._files = {file.name: replace(footage, files=[file]) for file in footage.files}
+        self.total = footage.total
 
     def _remote(self) -> Live:
         position = self.position
         return Live(self.source, self._skips.append, (position.next_number, position.since) if position.live else None)
 
-    def connect(self, needs: Needs) -> None:
-        """Start to open it, without waiting for a URL or a camera."""
-        if self._footage:
-            self._frames = self._footage.frames(self._skips.append, needs)
-        elif isinstance(self._frames, Live):
-            self._frames.opened(0)
+    def connect(self) -> None:
+        """Start to open a URL or a camera, without waiting."""
+        if self._live:
+            self._live.opened(0)
 
-    def seek(self, stops: Sequence[int], passed: Callable[[], object]) -> None:
-        """Wait for it to open, and pass over the frames that were served, which must be the same as they were."""
-        position, seen = self.position, Position()
-        if isinstance(self._frames, Live) and (position.live or not position.frames):
-            while not self._frames.opened(POLL) and not stops:
+    def seek(self, needs: Needs, stops: Sequence[int], passed: Callable[[], object]) -> None:
+        """Wait for it to open, and pass over the frames that were served."""
+        position = self.position
+        if not self._live:
+            self._seek_files(needs, stops, passed)
+        elif position.live or not position.rows:
+            while not self._live.opened(POLL) and not stops:
                 pass
-            position.live = self._frames.finite is False
+            position.live = self._live.finite is False
             if not position.live:  # a server would not keep it open until its turn
-                self._frames.close()
-                self._frames = self._remote()
-        elif position.frames:
-            while seen.frames < position.frames and (frame := self.take(stops)):
-                seen.advance(frame)
+                self._live.close()
+                self._live = self._remote()
+        else:
+            for row in (row for rows in self.served.values() for row in rows if row.number not in self.unlearnt):
+                taken = self.take(stops)
+                if not stops and (not taken or (taken[1].number, taken[1].digest) != (row.number, row.digest)):
+                    raise ValueError(
+                        f"Cannot resume: the first {position.rows} frames of {shown(self.source)} are not those that "
+                        "were served. Put them back, or start a new run from the saved bank in another --output."
+                    )
                 passed()
-            if not stops and seen.digest != position.digest:
-                raise ValueError(
-                    f"Cannot resume: the first {position.frames} frames of {shown(self.source)} are not those that "
-                    "were served. Put them back, or start a new run from the saved bank in another --output."
-                )
-            self._skips.clear()
+        if position.rows and not position.live:
             self._ahead = self.take(stops)  # one that was finished lets go of its decoder
 
-    def take(self, stops: Sequence[int]) -> Frame | None:
+    def _seek_files(self, needs: Needs, stops: Sequence[int], passed: Callable[[], object]) -> None:
+        def read(name: str) -> Iterator[Frame]:
+            for frame in itertools.takewhile(lambda _: not stops, self._files[name].frames(lambda _: None, needs)):
+                passed()
+                yield frame
+
+        stamps = {name: self._stamp(name) for name in self._files} if self.served else {}
+        self.renamed = new_names(self.served, stamps, read)
+        served = {self.renamed.get(name, name): rows for name, rows in self.served.items()}
+        finished = {
+            name
+            for name, rows in served.items()
+            if rows[-1].last and rows[-1].stamp == stamps.get(name) and self.unlearnt.isdisjoint(r.number for r in rows)
+        }
+        left = [name for name in self._files if name not in finished]
+        if Path(self.source).is_dir():
+            self.total = len(left)
+        elif self.total:
+            self.total = max(0, self.total - self.position.rows + len(self.unlearnt))
+        latest = max(served, key=lambda name: served[name][-1].number, default=None)
+        self._frames = self._unserved({name: served.get(name, []) for name in left}, latest, needs)
+
+    def _stamp(self, name: str) -> Stamp:
+        return stamp_of(Path(self.source, name) if Path(self.source).is_dir() else Path(self.source))
+
+    def _unserved(self, files: Served, latest: str | None, needs: Needs) -> Iterator[Taken | None]:
+        """The files' frames that lack a row or their learning, and None for each of the others.
+
+        Numbers go on from the row of the file that was `latest`, and what cannot be read after it leaves a gap.
+        """
+        number = self.position.next_number
+        for name, rows in files.items():
+            known: dict[float, list[int]] = defaultdict(list)
+            for row in reversed(rows):
+                known[row.moment].append(row.number)
+            damage: list[str] = []
+            stamp, place, told = self._stamp(name), -1, 0
+            frames = self._files[name].frames(damage.append, needs)
+            for frame, following in itertools.pairwise(itertools.chain(frames, [None])):
+                assert frame is not None
+                self._skips += damage[told:]
+                told = len(damage)
+                moment, gap, place = moment_of(frame), frame.number - place - 1, frame.number
+                if not known.get(moment):
+                    own, number = number + gap, number + gap + 1
+                elif (own := known[moment].pop()) not in self.unlearnt:
+                    yield None
+                    continue
+                entry = Entry(self.index, own, name, stamp, moment, digest_of(frame), not (following or damage))
+                yield replace(frame, number=own), entry
+            self._skips += damage[told:]
+            number += place < 0 and (latest is None or natural_order(name) > natural_order(latest))
+
+    def take(self, stops: Sequence[int]) -> Taken | None:
         """The next frame. None at the end, on a stop request, or if a live source has none just now."""
-        frame, self._ahead = self._ahead, None
-        while frame is None and not (self.ended or stops):
-            if not isinstance(self._frames, Live) or self._frames.ready(0 if self.position.live else POLL):
-                frame = next(self._frames, None)
-                self.ended = frame is None
-            elif self.position.live:
-                break
-        return frame
+        taken, self._ahead, live = self._ahead, None, self.position.live
+        while taken is None and not (self.ended or stops):
+            if not self._live:
+                try:
+                    taken = next(self._frames)
+                except StopIteration:
+                    self.ended = True
+            elif not self._live.ready(0 if live else POLL):
+                if live:
+                    break
+            elif frame := next(self._live, None):
+                taken = frame, Entry(self.index, frame.number, "", Stamp(), 0, 0 if live else digest_of(frame), False)
+            else:
+                self.ended = True
+        return taken
 
     def skipped(self) -> list[str]:
         """Word of what has been skipped since the last call."""
-        messages = [message for message in self._skips if message not in self.position.last_skips]
+        messages = self._skips.copy()
         self._skips.clear()
         return messages
 
     def close(self) -> None:
-        if isinstance(self._frames, Live):
-            self._frames.close()
+        if self._live:
+            self._live.close()
 
 
 @dataclass
 class Batch:
-    frames: list[tuple[Input, Frame]] = field(default_factory=list)
-    skips: list[tuple[Input, str]] = field(default_factory=list)
+    frames: list[tuple[Input, Frame, Entry]] = field(default_factory=list)
+    skips: list[str] = field(default_factory=list)
 
 
 def batches(inputs: Sequence[Input], size: int, stops: Sequence[int]) -> Iterator[Batch]:
@@ -168,11 +239,11 @@ def batches(inputs: Sequence[Input], size: int, stops: Sequence[int]) -> Iterato
         batch, idle = Batch(), 0
         while len(batch.frames) < size and idle < len(turns):
             current = turns.popleft()
-            frame = current.take(stops)
-            batch.frames += [(current, frame)] if frame else []
-            batch.skips += [(current, message) for message in current.skipped()]
+            taken = current.take(stops)
+            batch.frames += [(current, *taken)] if taken else []
+            batch.skips += current.skipped()
             turns.extend(itertools.islice(files, 1) if current.ended else [current])
-            idle = 0 if frame or current.ended else idle + 1
+            idle = 0 if taken or current.ended else idle + 1
         if stops:
             return
         if batch.frames or batch.skips:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ..experts.bank import ExpertSummary
@@ -13,12 +14,12 @@ from ..hub.binding import binding_of
 from ..hub.disk import write_atomically
 from ..routing.router import SOURCE
 from ..wrapper import SwiTTAWrapper
-from . import report
-from .checkpoint import FOLDER
+from . import ledger, report
 from .fleet import Fleet
-from .predictions import PICTURE_FOLDERS, Table
+from .predictions import Table
 from .report import Feed, Tally
 from .share import PAGE, Share
+from .written import FOLDER, Written, checksum
 
 
 def hand_in(share: Share, fleet: Fleet) -> None:
@@ -26,8 +27,10 @@ def hand_in(share: Share, fleet: Fleet) -> None:
     output, checkpoint = share.args.output, share.checkpoint
     fleet.send((share.progress.tally, share.feeds(), share.model.experts, checkpoint.record.read_bytes()), 0)
     if fleet.receive(0):  # it cannot see this process's files
-        folders = [output / name / (source.stream or "") for name in PICTURE_FOLDERS for source in share.inputs]
-        fleet.send_files(output, (path for folder in folders for path in folder.rglob("*") if path.is_file()), 0)
+        for name in (name for entry in ledger.entries(checkpoint.ledger) for name in entry.pictures):
+            with suppress(FileNotFoundError):  # the user may have deleted it
+                fleet.send((name, (output / name).read_bytes()), 0)
+        fleet.send(None, 0)
         fleet.send_files(checkpoint.folder, [share.table.path, *filter(Path.is_file, checkpoint.bank.glob("*"))], 0)
 
 
@@ -45,7 +48,8 @@ def collect(share: Share, fleet: Fleet, ending: str) -> tuple[Tally, list[Feed]]
             fleet.send(elsewhere, rank)
             if elsewhere:
                 folder = Path(scratch, str(rank))
-                fleet.receive_files(args.output, rank)
+                while picture := fleet.receive(rank):
+                    _place(share.written, *picture)
                 fleet.receive_files(folder, rank)
             learnt = args.mode == "adapt" and tally.frames
             ids = model.merge(folder / "bank") if learnt else {expert.id: expert.id for expert in experts}
@@ -64,10 +68,23 @@ def collect(share: Share, fleet: Fleet, ending: str) -> tuple[Tally, list[Feed]]
             os.fsync(file.fileno())
         if args.mode == "adapt":
             _save(model, args.output / "bank", share.checkpoint.pooled)
+        size = joined.stat().st_size
+        share.written.claim(share.table.path.name, size, checksum(joined, size))
         joined.replace(args.output / share.table.path.name)
     in_order = [feeds[index % fleet.size][index // fleet.size] for index in range(len(args.inputs))]
-    write_atomically(args.output / PAGE, report.html(whole, in_order, model, args.model, ending))
+    share.written.replace(PAGE, report.html(whole, in_order, model, args.model, ending))
     return whole, in_order
+
+
+def _place(written: Written, name: str, data: bytes) -> None:
+    """Another machine's picture. It is here already if the run has been resumed."""
+    path = written.folder / name
+    if not path.exists():
+        written.create(name, data)
+    elif path.read_bytes() != data:
+        if path.stat().st_size:
+            raise ValueError(f"{path} is not the picture that this run made. Move it away, and pass --resume.")
+        written.replace(name, data)  # a kill left it empty
 
 
 def _save(model: SwiTTAWrapper, bank: Path, note: Path) -> None:

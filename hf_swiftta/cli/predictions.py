@@ -8,7 +8,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from PIL import Image
 from ..media.footage import Frame
 from ..outputs import Classification, Detection, Segmentation
 from ..palette import overlay
+from .ledger import Entry
+from .written import checksum
 
 PICTURE_FOLDERS = ("masks", "overlays")
 _BOX = ("label", "label_id", "score", "left", "top", "right", "bottom")
@@ -33,28 +35,30 @@ def inert(cell: Any) -> Any:
 
 
 def describe(
-    frame: Frame, result: Result, stream: str | None, labels: Sequence[str], output: Path
-) -> tuple[dict[str, Any], Image.Image]:
-    """A frame's row, and the picture that shows its result. The pictures that a row names are saved in `output`."""
+    frame: Frame, result: Result, stream: str | None, labels: Sequence[str]
+) -> tuple[dict[str, Any], Image.Image, dict[str, Image.Image]]:
+    """A frame's row, the picture that shows its result, and the pictures to save, by the column that names each."""
     row: dict[str, Any] = {"stream": stream} if stream else {}
     row |= {"file": frame.source, "frame": frame.number, "seconds": frame.seconds}
     route = {"expert_id": result.expert_id, "novel": result.novel}
     if isinstance(result, Classification):
         row |= {"label": result.label, "label_id": result.label_id, "score": round(result.score, 6)} | route
-        return row | {"top_k": [vars(entry) | {"score": round(entry.score, 6)} for entry in result.top_k]}, frame.image
-
-    def saved(image: Image.Image, folder: str, suffix: str) -> str:
-        name = f"{folder}/{stream}/{frame.stem}{suffix}" if stream else f"{folder}/{frame.stem}{suffix}"
-        (output / name).parent.mkdir(parents=True, exist_ok=True)
-        image.save(output / name)
-        return name
-
+        top_k = [vars(entry) | {"score": round(entry.score, 6)} for entry in result.top_k]
+        own = {"frame_label": result.frame_label, "frame_label_id": result.frame_label_id}
+        return row | {"top_k": top_k} | own | {"frame_score": round(result.frame_score, 6)}, frame.image, {}
+    stem = f"{stream}/{frame.stem}" if stream else frame.stem
+    shown = {"overlay": f"overlays/{stem}.jpg"}
     if isinstance(result, Detection):
         picture = _drawn(frame, result)
-        return row | {"overlay": saved(picture, "overlays", ".jpg")} | route | {"boxes": _listed(result)}, picture
+        return row | shown | route | {"boxes": _listed(result)}, picture, {"overlay": picture}
     picture = overlay(frame.image, result.mask, labels)
     mask = Image.fromarray(result.mask if result.mask.dtype == np.uint8 else result.mask.astype(np.uint16))
-    return row | {"mask": saved(mask, "masks", ".png"), "overlay": saved(picture, "overlays", ".jpg")} | route, picture
+    return row | {"mask": f"masks/{stem}.png"} | shown | route, picture, {"mask": mask, "overlay": picture}
+
+
+def encoded(picture: Image.Image, name: str) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG" if name.endswith(".png") else "JPEG")
+    return file.getvalue()
 
 
 def _listed(result: Detection) -> list[dict[str, Any]]:
@@ -72,11 +76,17 @@ def _drawn(frame: Frame, result: Detection) -> Image.Image:
 
 def _flat(row: dict[str, Any]) -> list[dict[str, Any]]:
     """A row as lines of CSV. A detector's has one a box, or one with empty cells, and each counts the frame's boxes."""
-    cells = {name: cell for name, cell in row.items() if name not in ("top_k", "expert_id", "novel")}
-    route = {name: row[name] for name in ("expert_id", "novel")}  # last, where renumbering looks
     if "boxes" not in row:
-        return [cells | route]
+        return [{name: cell for name, cell in row.items() if name != "top_k"}]
+    route = {name: row[name] for name in ("expert_id", "novel")}
+    cells = {name: cell for name, cell in row.items() if name not in route}
     return [cells | {"boxes": len(row["boxes"])} | box | route for box in row["boxes"] or [dict.fromkeys(_BOX)]]
+
+
+def _csv(lines: Iterable[Iterable[Any]]) -> bytes:
+    """All text is quoted, so that a spreadsheet set to split at semicolons cannot cut a formula out of a name."""
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, line) for line in lines)
+    return text.getvalue().encode("utf-8", "backslashreplace")
 
 
 @dataclass(frozen=True)
@@ -92,23 +102,12 @@ class Table:
     def encode(self, row: dict[str, Any], first: bool) -> bytes:
         if not self.is_csv:
             return json.dumps(row).encode() + b"\n"
-        lines, text = _flat(row), io.StringIO()
-        text.write(",".join(lines[0]) + "\r\n" if first else "")
-        # All text is quoted, so that a spreadsheet set to split at semicolons cannot cut a formula out of a name.
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, line.values()) for line in lines)
-        return text.getvalue().encode("utf-8", "backslashreplace")
+        lines = _flat(row)
+        return (",".join(lines[0]).encode() + b"\r\n") * first + _csv(line.values() for line in lines)
 
     def header(self) -> bytes:
         with self.path.open("rb") as file:
             return file.readline() if self.is_csv else b""
-
-    def checksum(self, size: int) -> int:
-        """Of its first bytes."""
-        checksum = 0
-        with self.path.open("rb") as file:
-            while piece := file.read(min(size - file.tell(), 1 << 20)):
-                checksum = zlib.crc32(piece, checksum)
-        return checksum
 
     def rows(self, start: int = 0) -> Iterator[tuple[bytes, dict[str, Any]]]:
         """Each whole row from a byte on, as written, and its last line as read. It ends at one that was cut short."""
@@ -135,27 +134,45 @@ class Table:
 
     def renumbered(self, record: bytes, new_id: Callable[[int], int]) -> bytes:
         """A written row, with another id for its expert. Quoted text is left alone."""
-        where = rb'"[^"]*"|(?<=,)(\d+)(?=,\w+\r\n)' if self.is_csv else rb'(?<=, "expert_id": )(\d+)'
+        where = rb'"[^"]*"|(?<=,)(\d+)(?=,(?:True|False))' if self.is_csv else rb'(?<=, "expert_id": )(\d+)'
         return re.sub(where, lambda found: b"%d" % new_id(int(found[1])) if found[1] else found[0], record)
+
+    def renamed(self, record: bytes, stream: str | None, frame: int, old: str, new: str) -> bytes:
+        """A written row, with another name for its file."""
+        if not self.is_csv:
+            before, after = (b'"file": ' + json.dumps(name).encode() for name in (old, new))
+            return record.replace(before, after, 1)
+        before, after = (b"\r\n" + _csv([[*filter(None, [stream]), name, frame]])[:-2] for name in (old, new))
+        return (b"\r\n" + record).replace(before, after)[2:]
 
 
 class Predictions:
-    """Adds rows to a table, after its first `size` bytes."""
+    """Adds rows to a table after its first `size` bytes, and their entries to a ledger after its first `noted`."""
 
-    def __init__(self, table: Table, size: int) -> None:
+    def __init__(self, table: Table, size: int, ledger: Path, noted: int) -> None:
         self.table, self.size = table, size
-        self.file = table.path.open("ab")
+        self.file, self.ledger = table.path.open("ab"), ledger.open("ab")
         self.file.truncate(size)
-        self.checksum = table.checksum(size)
+        self.ledger.truncate(noted)
+        self.checksum = checksum(table.path, size)
+
+    def note(self, entry: Entry) -> None:
+        """Before the row and its pictures, so that a resumed run knows of all that was written."""
+        self.ledger.write(entry.encode())
+        self.ledger.flush()
 
     def add(self, row: dict[str, Any]) -> None:
-        record = self.table.encode(row, first=not self.size)
+        self.write(self.table.encode(row, first=not self.size))
+
+    def write(self, record: bytes) -> None:
         self.file.write(record)
         self.file.flush()
         self.size, self.checksum = self.size + len(record), zlib.crc32(record, self.checksum)
 
     def sync(self) -> None:
-        os.fsync(self.file.fileno())
+        for file in (self.file, self.ledger):
+            os.fsync(file.fileno())
 
     def close(self) -> None:
-        self.file.close()
+        with self.ledger:
+            self.file.close()

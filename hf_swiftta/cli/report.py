@@ -70,7 +70,7 @@ class Tally(BaseModel):
     spans: list[Counter[int]] = []
     skipped: int = 0
     skips: list[str] = []
-    unlearnt: int = 0  # live frames that have rows, but whose routes and learning a kill lost
+    unlearnt: int = 0  # frames that have rows, but whose routes and learning a kill lost
 
     def skip(self, message: str) -> None:
         self.skipped += 1

@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
             share.open(model, stops)
         if early := max(fleet.gather(stops[:1])):  # no process writes until all have found their input and output fit
             return 128 + early[0]
+        share.take_over(anew=not any(fleet.gather(share.progress.saved)))
+        fleet.gather()  # any process may delete any file of an earlier run
         share.begin()
         fleet.gather()
         with fleet.together(stops):

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import argparse
-import shutil
+import os
 import sys
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from tqdm import tqdm
 
 from ..arguments import check_writable
-from ..hub.disk import write_atomically
+from ..hub import card, manifest
 from ..serving import server_of
 from ..tasks import CLASSIFICATION
 from ..wrapper import SwiTTAWrapper
-from . import report
-from .checkpoint import FOLDER, Checkpoint, Progress
-from .inputs import Batch, Input, Position, batches, identity, stream_names, title
-from .predictions import PICTURE_FOLDERS, Predictions, Result, Table, describe, inert
+from . import ledger, report
+from .checkpoint import Checkpoint, Progress
+from .inputs import Batch, Input, Position, Served, batches, identity, stream_names, title
+from .predictions import PICTURE_FOLDERS, Predictions, Result, Table, describe, encoded
 from .terminal import printable
+from .written import FOLDER, Written, checksum
 
 PAGE = "report.html"
 STOPPED = "The run was stopped early."
 _GOING = "The run was still going when this was written."
-_OUTPUTS = ("predictions.csv", "predictions.jsonl", PAGE, *PICTURE_FOLDERS)
+_OUTPUTS = ("predictions.csv", "predictions.jsonl", PAGE, "bank")
 
 
 class Share:
@@ -42,6 +45,7 @@ class Share:
         learns = self.alone and args.mode == "adapt"  # a frozen run's bank is saved too, for its CFA contexts
         self.checkpoint = cleanup.enter_context(closing(Checkpoint(own, (output if learns else own) / "bank")))
         self.table = Table((output if self.alone else own) / f"predictions.{args.format}")
+        self.written = Written(output, rank)
         pictures = [output / name for name in PICTURE_FOLDERS]
         streams = stream_names(args.inputs, args.stream)
         mine = list(zip(args.inputs, streams, strict=True))[rank::processes]
@@ -51,51 +55,89 @@ class Share:
         settings, resumable = _settings(args, processes), self.checkpoint.record.exists()
         if resumable:
             self.checkpoint.hold()
-        if resumable and args.resume:
+        self._resumes = resumable and args.resume
+        if self._resumes:
             self.progress = self.checkpoint.read(settings)
         else:
-            self._refuse_earlier(resumable)
-            replaces = resumable or (output / PAGE).exists()  # or else any masks there are the user's own
-            self.progress = Progress(settings=settings, positions=[Position() for _ in mine], replaces=replaces)
+            earlier = self.checkpoint.earlier() if resumable else None
+            self._refuse_earlier(resumable, finished=bool(earlier and earlier.finished))
+            if args.mode == "adapt" and not rank and not (earlier and earlier.settings.get("--mode") == "adapt"):
+                self._refuse_foreign_bank()
+            self.progress = Progress(settings=settings, positions=[Position() for _ in mine], revision=0)
+        self._noted = 0  # bytes of the ledger that have rows
+        self._orphans: set[str] = set()  # pictures whose rows a kill lost
+        served = self._read_ledger() if self.progress.saved else [Served() for _ in mine]
+        self._refuse_foreign({PAGE} if self.alone and self.progress.saved else {PAGE, self.table.path.name})
         self.inputs = [
-            cleanup.enter_context(closing(Input(source, stream, position, pictures)))
-            for (source, stream), position in zip(mine, self.progress.positions, strict=True)
+            cleanup.enter_context(closing(Input(index, *mine[index], position, served[index], pictures)))
+            for index, position in enumerate(self.progress.positions)
         ]
-        if self.progress.saved:
-            self._count_later_rows()
 
-    def _refuse_earlier(self, resumable: bool) -> None:
+    def _refuse_earlier(self, resumable: bool, finished: bool) -> None:
         output = self.args.output
         if self.args.overwrite:
             return
-        if resumable and not self.checkpoint.finished():
+        if resumable and not finished:
             raise ValueError(
                 f"{output} holds a run that did not finish. Pass --resume to go on with it, or choose another --output."
             )
-        if earlier := [name for name in (*_OUTPUTS, "bank") if (output / name).exists()] or [FOLDER] * resumable:
+        if earlier := [name for name in _OUTPUTS if (output / name).exists()] or [FOLDER] * resumable:
             lacks = ", but no checkpoint to resume from" if self.args.resume else ""
             raise ValueError(
                 f"{output} already holds {earlier[0]}{lacks}. Choose another --output, or pass --overwrite."
             )
 
-    def _count_later_rows(self) -> None:
+    def _refuse_foreign(self, names: set[str]) -> None:
+        present = {name for name in names if os.path.lexists(self.args.output / name)}
+        if present and (foreign := present.difference(self.written.own(present))):
+            raise ValueError(
+                f"{self.args.output / min(foreign)} was not written by a run, or has been changed since. "
+                "Move it away, or choose another --output."
+            )
+
+    def _refuse_foreign_bank(self) -> None:
+        """A save keeps a learnt bank that it replaces. It would lose a mere calibration, and edit a README."""
+        bank = self.args.output / "bank"
+        listed = bank / manifest.NAME
+        at_risk = not manifest.read(listed).experts if listed.exists() else (bank / card.NAME).exists()
+        if at_risk and bank.resolve() != Path(self.args.model, self.args.subfolder).resolve():
+            raise ValueError(f"{bank} holds files that no run wrote. Move it away, or choose another --output.")
+
+    def _read_ledger(self) -> list[Served]:
         """Rows that were written after the last save stay. A file's frames are served again, but only to learn."""
-        progress = self.progress
-        if not self.table.path.is_file() or self.table.checksum(progress.written) != progress.checksum:
+        progress, positions = self.progress, self.progress.positions
+        self.checkpoint.settle(progress, self.table.path)
+        if not self.table.path.is_file() or checksum(self.table.path, progress.written) != progress.checksum:
             raise ValueError(
                 f"Cannot resume: {self.table.path} has been changed or removed since the run saved it. "
                 "Put it back, or start a new run from the saved bank in another --output."
             )
-        spelt = inert if self.table.is_csv else lambda name: name
-        positions = {spelt(self._column(each)): each.position for each in self.inputs}
-        for record, row in self.table.rows(progress.written):
-            if (position := positions.get(row.get("stream"))) is None:
-                break
-            progress.written = (progress.written or len(self.table.header())) + len(record)
-            position.rows += 1
-            if position.live:
-                position.frames, position.next_number = position.rows, int(row["frame"]) + 1
-                progress.tally.unlearnt += 1
+        served, saved = [Served() for _ in positions], sum(position.rows for position in positions)
+        later = self.table.rows(progress.written)
+        for entry in ledger.entries(self.checkpoint.ledger):
+            position = positions[entry.input]
+            if saved:
+                saved -= 1
+            elif row := next(later, None):
+                progress.written = (progress.written or len(self.table.header())) + len(row[0])
+                position.count(entry)
+                position.unlearnt += [] if position.live else [entry.number]
+                progress.tally.unlearnt += position.live
+            else:
+                self._orphans.update(entry.pictures)
+                continue
+            self._noted += len(entry.encode())
+            if not position.live:
+                rows = served[entry.input].setdefault(entry.file, [])
+                same = rows[-1] if rows and rows[-1].stamp == entry.stamp else entry  # a video's frames share these
+                rows.append(entry._replace(file=same.file, stamp=same.stamp, pictures=()))
+        if saved:
+            raise ValueError(
+                f"Cannot resume: {self.checkpoint.ledger} is damaged. "
+                "Start a new run from the saved bank in another --output."
+            )
+        progress.checksum = checksum(self.table.path, progress.written)
+        return served
 
     def _column(self, source: Input) -> str | None:
         return source.stream if len(self.args.inputs) > 1 else None
@@ -103,40 +145,64 @@ class Share:
     def open(self, model: SwiTTAWrapper, stops: Sequence[int]) -> None:
         """Bring each input to its next frame. Nothing is written yet."""
         self.model = model
-        if model.task != CLASSIFICATION:
-            for name in PICTURE_FOLDERS:
-                check_writable(self.args.output / name)
+        for folder in (self.args.output / name for name in PICTURE_FOLDERS if model.task != CLASSIFICATION):
+            check_writable(folder)
+            if folder.exists() and not (self.args.overwrite or self._resumes):
+                raise ValueError(f"{folder} is there already. Choose another --output, or pass --overwrite.")
         for source in self.inputs:
-            source.connect(server_of(model).needs)
-        served = sum(position.frames for position in self.progress.positions if not position.live)
-        with tqdm(desc="Finding the place", total=served, unit="frame", leave=False, disable=not served) as bar:
+            source.connect()
+        with tqdm(desc="Finding the place", unit="frame", leave=False, disable=not self.progress.saved) as bar:
             for source in self.inputs:
-                source.seek(stops, bar.update)
+                source.seek(server_of(model).needs, stops, bar.update)
 
-    def begin(self) -> None:
-        """Take the output over, and save once, so that a fault in saving shows before the first frame."""
+    def take_over(self, anew: bool) -> None:
+        """Delete what an earlier run wrote, if this one starts `anew`. Or else give rows their files' new names."""
         args, progress = self.args, self.progress
         self.checkpoint.hold()
+        for folder in (args.output, self.checkpoint.folder):
+            for partial in folder.glob(".*.swiftta-partial"):
+                partial.unlink(missing_ok=True)
         if not progress.saved:
             self.checkpoint.forget()
             progress.batch_size = min(args.batch_size or server_of(self.model).engine.task.batch_size, args.save_every)
         self.checkpoint.write(progress)
-        if progress.replaces and not progress.saved:
-            for path in (args.output / name for name in _OUTPUTS):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-        for folder in (args.output, self.checkpoint.folder):
-            for partial in folder.glob(".*.swiftta-partial"):
-                partial.unlink(missing_ok=True)
-        self.predictions = self.cleanup.enter_context(closing(Predictions(self.table, progress.written)))
+        if anew or self._orphans:
+            self.written.remove(None if anew else self._orphans)
+        if any(source.renamed for source in self.inputs):
+            self._rename_rows()
+
+    def _rename_rows(self) -> None:
+        progress, checkpoint = self.progress, self.checkpoint
+        progress.revision += 1
+        table, entries = (checkpoint.revised(path, progress.revision) for path in (self.table.path, checkpoint.ledger))
+        with closing(Predictions(Table(table), 0, entries, 0)) as revised:
+            revised.write(self.table.header())
+            for entry, (record, _) in zip(ledger.entries(checkpoint.ledger), self.table.rows(), strict=False):
+                source = self.inputs[entry.input]
+                name = source.renamed.get(entry.file, entry.file)
+                revised.note(entry._replace(file=name))
+                revised.write(self.table.renamed(record, self._column(source), entry.number, entry.file, name))
+            revised.sync()
+        progress.written, progress.checksum, self._noted = revised.size, revised.checksum, entries.stat().st_size
+        checkpoint.write(progress)
+        checkpoint.settle(progress, self.table.path)
+
+    def begin(self) -> None:
+        """Save once, so that a fault in saving shows before the first frame."""
+        progress = self.progress
+        progress.tally.skipped, progress.tally.skips = 0, []  # what could not be read is tried again
+        self._claim_table(progress.written, progress.checksum)
+        self.predictions = Predictions(self.table, progress.written, self.checkpoint.ledger, self._noted)
+        self.cleanup.callback(self.predictions.close)
         self._save(_GOING)
 
     def serve(self, stops: Sequence[int]) -> None:
         args, progress, tally = self.args, self.progress, self.progress.tally
         totals = [source.total for source in self.inputs]
-        total = sum(filter(None, totals)) if all(totals) else None
+        total = sum(filter(None, totals)) if None not in totals else None
         saved, size = tally.frames, progress.batch_size
         coming = batches(self.inputs, size, stops)
-        with tqdm(total=total, initial=tally.frames + tally.skipped, unit="frame") as bar:
+        with tqdm(total=total, unit="frame") as bar:
             while True:
                 try:
                     if (batch := next(coming, None)) is None:
@@ -146,7 +212,7 @@ class Share:
                     self._save("The run failed after these frames.")
                     raise
                 self._record(batch, results)
-                for _, message in batch.skips:
+                for message in batch.skips:
                     bar.write(f"swiftta: skipped: {printable(message)}", file=sys.stderr)
                 if dropped := sum(position.dropped for position in progress.positions):
                     bar.set_postfix(dropped=dropped, refresh=False)
@@ -154,41 +220,61 @@ class Share:
                 if tally.frames + size - saved > args.save_every:
                     self._save(_GOING)
                     saved = tally.frames
+        for source in () if stops else self.inputs:  # frames that were to be served again, but whose files are gone
+            tally.unlearnt += len(source.unlearnt)
+            source.unlearnt.clear()
         self._save(STOPPED if stops else "")
 
     def _predict(self, batch: Batch) -> Sequence[Result]:
         if not batch.frames:
             return []
-        streams = [source.stream for source, _ in batch.frames if source.stream is not None] or None
-        images = [frame for _, frame in batch.frames]
+        streams = [source.stream for source, _, _ in batch.frames if source.stream is not None] or None
+        images = [frame for _, frame, _ in batch.frames]
         kept = {"top_k": self.args.top_k, "threshold": self.args.threshold}
         return self.model.predict(images, stream=streams, batch_size=self.progress.batch_size, **kept)
 
     def _record(self, batch: Batch, results: Sequence[Result]) -> None:
         tally, classes = self.progress.tally, server_of(self.model).engine.task.classes
         labels = [classes[index] for index in range(len(classes))]
-        for (source, frame), result in zip(batch.frames, results, strict=True):
-            row, picture = describe(frame, result, self._column(source), labels, self.args.output)
-            source.position.advance(frame)
-            if source.position.frames > source.position.rows:
-                self.predictions.add(row)
-                source.position.rows += 1
+        for (source, frame, entry), result in zip(batch.frames, results, strict=True):
+            row, picture, files = describe(frame, result, self._column(source), labels)
+            if entry.number in source.unlearnt:
+                source.unlearnt.remove(entry.number)
+            else:
+                self._write(entry, row, files)
+                source.position.count(entry)
             tally.add(frame, result, picture, self._column(source))
-        for source, message in batch.skips:
-            source.position.last_skips += [message] if source.ended else []
+        for message in batch.skips:
             tally.skip(message)
         tally.note_experts(self.model.experts)
+
+    def _write(self, entry: ledger.Entry, row: dict[str, Any], files: dict[str, Image.Image]) -> None:
+        predictions, first = self.predictions, not self.predictions.size
+        names = {column: self.written.free_name(row[column]) for column in files}
+        predictions.note(entry._replace(pictures=tuple(names.values())))
+        for column, name in names.items():
+            self.written.create(name, encoded(files[column], name))
+        if first:
+            record = self.table.encode(row | names, first)
+            self._claim_table(len(record), zlib.crc32(record))
+        predictions.add(row | names)
+
+    def _claim_table(self, size: int, checksum: int, grows: bool = True) -> None:
+        if self.alone:
+            self.written.claim(self.table.path.name, size, checksum, grows)
 
     def _save(self, ending: str) -> None:
         """`ending` says why the run is not finished, if it is not."""
         progress, predictions = self.progress, self.predictions
         predictions.sync()
+        self._claim_table(predictions.size, predictions.checksum, grows=ending == _GOING)
         progress.written, progress.checksum = predictions.size, predictions.checksum
         progress.saved, progress.finished = True, not ending
+        for source in self.inputs:
+            source.position.unlearnt = sorted(source.unlearnt)
         self.checkpoint.write(progress, None if self.args.mode == "disabled" else self.model.save_pretrained)
         if self.alone:
-            page = report.html(progress.tally, self.feeds(), self.model, self.args.model, ending)
-            write_atomically(self.args.output / PAGE, page)
+            self.written.replace(PAGE, report.html(progress.tally, self.feeds(), self.model, self.args.model, ending))
 
     def feeds(self) -> list[report.Feed]:
         return [
