@@ -253,6 +253,11 @@ def test_the_longest_names_get_their_masks(run, out, tmp_path):
     assert len(saved) == 8 and all(path.is_file() for path in saved)
 
 
+def test_a_link_to_itself_is_named_and_passed_over(run, camera, out, capsys):
+    (camera / "loop.png").symlink_to("loop.png")
+    assert run(camera) == 0 and len(rows(out)) == 10 and "loop.png leads in a circle" in capsys.readouterr().err
+
+
 def test_all_kinds_of_link_give_a_file_once(tmp_path):
     root, outside = picture_folder(tmp_path / "in", clean(2)), picture_folder(tmp_path / "out", clean(2))
     for name, target in {

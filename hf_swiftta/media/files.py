@@ -101,6 +101,8 @@ def _walk(root: Path, aliases: bool) -> Iterator[tuple[str, str, bool]]:
             target = os.path.realpath(entry) if linked else entry.path
             if os.path.isdir(target):
                 (folders.append if linked else folders.appendleft)((f"{prefix}{entry.name}/", target, above | {real}))
+            elif linked and os.path.islink(target):
+                warn(f"The link {root / prefix / entry.name} leads in a circle. It is passed over.")
             elif os.path.isfile(target) or not os.path.exists(target):  # a pipe would never end
                 yield prefix + entry.name, target, Path(target) != top / prefix / entry.name
 
