@@ -6,7 +6,6 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch import Tensor
 
@@ -53,7 +52,3 @@ class Subject:
     def unadapted(self, pixels: Tensor) -> Tensor:
         with self.model.disabled():
             return self.task.logits_of(self.model(pixels))[0]
-
-    def answer(self, logits: Tensor, image: Picture | Image.Image) -> np.ndarray:
-        """One image's class, (), or its mask, (height, width)."""
-        return self.task.answer(logits, (image.height, image.width)).numpy()

@@ -220,5 +220,6 @@ def adopted(processor: Any) -> Any:
 def stated_by(model: Any, channels: int, size: tuple[int, int] | None) -> Any:
     """timm's transform for a model of timm, unless it was built for other images than its `pretrained_cfg` states."""
     stated = getattr(getattr(model, "config", None), "pretrained_cfg", None) or getattr(model, "pretrained_cfg", None)
-    fits = isinstance(stated, Mapping) and size and tuple(stated.get("input_size", ())) == (channels, *size)
-    return from_timm(stated) if fits and len(stated.get("mean", ())) == channels else None
+    if not isinstance(stated, Mapping) or len(stated.get("mean", ())) != channels:
+        return None
+    return from_timm(stated) if size and tuple(stated.get("input_size", ())) == (channels, *size) else None

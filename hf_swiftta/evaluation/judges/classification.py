@@ -44,7 +44,10 @@ class LabelJudge(Judge):
         return sample.label
 
     def mark(self, truth: int, answer: Tensor, image: Picture) -> np.ndarray:
-        return marks_of_answers(self.subject.answer(answer, image) == truth)
+        return marks_of_answers(np.array(self._label(answer) == truth))
+
+    def _label(self, logits: Tensor) -> int:
+        return int(self.subject.task.scores(logits[None]).argmax())
 
     def change(self, case: Case) -> tuple[float, float]:
         """Answers that turned rank by the change in the true class's score."""
@@ -55,7 +58,7 @@ class LabelJudge(Judge):
         return change, (after - before) * np.sign(change)
 
     def exhibit(self, case: Case) -> Exhibit:
-        answers = {arm: int(self.subject.answer(logits, case.image)) for arm, logits in case.answers.items()}
+        answers = {arm: self._label(logits) for arm, logits in case.answers.items()}
         facts = {role: self.names.title(label) for role, label in {"truth": case.truth, **answers}.items()}
         return Exhibit(facts, [("image", thumbnail(case.image.image))])
 
