@@ -5,7 +5,9 @@ import contextlib
 import io
 import re
 import socketserver
+import ssl
 import struct
+import subprocess
 import threading
 import time
 from fractions import Fraction
@@ -37,8 +39,12 @@ class Server(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, *scripts):
+    def __init__(self, *scripts, certificate=None):
         super().__init__(("127.0.0.1", 0), Connection)
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.scripts, self.connections, self.hung_up = scripts, 0, 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -142,3 +148,38 @@ def rtsp(connection):
                 connection.wfile.write(struct.pack("!cBH", b"$", 0, len(data)) + data)
                 sequence += 1
         time.sleep(0.01)
+
+
+def with_sound(pictures):
+    """MPEG-TS whose video stops after so many pictures, while its sound goes on."""
+
+    def script(connection):
+        connection.reply("Content-Type: video/mp2t")
+        data = io.BytesIO()
+        with av.open(data, "w", "mpegts", {"max_interleave_delta": "1", "flush_packets": "1"}) as container:
+            video = container.add_stream("libx264", rate=10, width=64, height=48, options={"tune": "zerolatency"})
+            sound = container.add_stream("mp2", rate=16000, layout="mono")
+            for index in range(10**9):
+                if index < pictures:
+                    container.mux(video.encode(av.VideoFrame.from_image(grey(index))))
+                samples = av.AudioFrame.from_ndarray(np.zeros((1, 1600), np.int16), "s16", "mono")
+                samples.sample_rate, samples.pts = 16000, 1600 * index
+                container.mux(sound.encode(samples))
+                connection.wfile.write(data.getvalue())
+                data.truncate(data.seek(0))
+                time.sleep(0.002)
+
+    return script
+
+
+def certificate(folder, name="IP:127.0.0.1"):
+    """A file with a self-signed certificate and its key."""
+    path = folder / f"{re.sub(r'[^0-9a-z]', '', name)}.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout - -subj /CN=camera"
+    made = subprocess.run([*command.split(), "-addext", f"subjectAltName={name}"], capture_output=True, check=True)
+    path.write_bytes(made.stdout)
+    return path
+
+
+def redirect(url):
+    return lambda connection: connection.reply(f"Location: {url}", "Content-Length: 0", status="302 Found")

@@ -1,13 +1,17 @@
 """`predict_stream`, on files, iterables and cameras on loopback."""
 
+import contextlib
+import errno
 import gc
 import itertools
 import threading
 import weakref
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
-from cameras import PASSWORD, Connection, Server, busy, files, film, greys, level, rtsp, until
+from cameras import PASSWORD, Connection, Server, busy, files, film, greys, level, redirect, rtsp, until, with_sound
 from commands import write_video
 from tiny import calibrated, mixed, noisy, picture_folder, pictures, recipe, snapshot
 
@@ -84,6 +88,7 @@ def test_the_mode_is_that_in_which_a_frame_is_asked_for(learnt):
         ("nowhere", {}, FileNotFoundError),
         (__file__, {}, ValueError),
         ("ftp://127.0.0.1/film", {}, ValueError),
+        ("srt://127.0.0.1:9", {}, ValueError),
         (-1, {}, ValueError),
         (None, {}, TypeError),
         (noisy(1), {}, TypeError),
@@ -148,20 +153,82 @@ def test_an_abandoned_stream_lets_go_of_its_camera(vit):
 
 def test_a_camera_device_is_read_through_its_driver(vit, monkeypatch):
     monkeypatch.setattr(sources.sys, "platform", "linux")
-    assert {sources.address(name) for name in (7, "7", "/dev/video7")} == {("/dev/video7", "v4l2")}
+    assert {sources.address(name) for name in (7, "7", "/dev/video7")} == {sources.Address("/dev/video7", "v4l2")}
     monkeypatch.setitem(sources._CAMERA_DRIVERS, "linux", ("lavfi", "testsrc=size=64x48:rate={}"))  # FFmpeg's own
     assert [result.file for result in take(vit.predict_stream(7), 3)] == ["camera 7"] * 3
 
 
+def test_a_macs_camera_gets_a_rate_that_it_lists_and_is_asked_again_for_a_frame(monkeypatch, caplog):
+    pattern = av.open("testsrc=size=64x48", format="lavfi")
+
+    class Camera(contextlib.nullcontext):
+        def __getattr__(self, name):
+            return getattr(pattern, name)
+
+        def demux(self):
+            yield next(pattern.demux())
+            raise av.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    def opened(name, mode, format, options, **_):
+        if (name, format, options) != ("0:none", "avfoundation", {"framerate": "25"}):
+            raise av.error.OSError(errno.EIO, "Input/output error")
+        return Camera()
+
+    monkeypatch.setattr(sources, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(av, "open", opened)
+    with Live(0, print) as frames:
+        assert len(take(frames, 5)) == 5 and "Lost" not in caplog.text
+
+
+def test_video_that_stalls_while_its_sound_goes_on_is_reconnected(monkeypatch, caplog):
+    monkeypatch.setattr(sources, "TIMEOUT", 1)
+    with Server(with_sound(100), greys(20, pause=0.05)) as server, Live(server.url(), print) as frames:
+        frames.opened()
+        until(lambda: server.connections == 2)
+    assert "no video for 1 s" in caplog.text
+
+
+def broadcast(folder, segments, seconds=1):
+    """A live playlist of the first segments of `clip.m3u8`, which have ten frames each."""
+    entries = "".join(f"#EXTINF:{seconds},\nclip{number}.ts\n" for number in range(segments))
+    (folder / "next").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:{seconds}\n#EXT-X-MEDIA-SEQUENCE:0\n{entries}")
+    (folder / "next").replace(folder / "live.m3u8")
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_broadcast_replays_no_frame_after_a_long_segment_or_a_lost_connection(tmp_path, monkeypatch, caplog, lost):
+    monkeypatch.setattr(sources, "TIMEOUT", 1)
+    monkeypatch.setattr(live, "BACKLOG", 64)
+    film(tmp_path / "clip.m3u8", 50, hls_time="1")
+    broadcast(tmp_path, 3, seconds := 1 if lost else 2)
+    with Server(files(tmp_path)) as server, Live(server.url("live.m3u8"), print) as frames:
+        shown = take(frames, 25)
+        until(lambda: not lost or "no video for 3 s" in caplog.text)
+        broadcast(tmp_path, 5, seconds)
+        shown += take(frames, 15)
+    assert list(map(level, shown)) == [index % 32 for index in range(40)] and ("Lost" in caplog.text) == lost
+
+
 @pytest.mark.parametrize(
-    ("url", "name"),
-    [
-        ("rtsp://admin:p@ss/w?rd@10.0.0.2:554/live", "rtsp://10.0.0.2:554/live"),
-        ("http://gate/video?user=a&pwd=b&channel=2", "http://gate/video?user=***&pwd=***&channel=2"),
-    ],
+    "options", [{}, {"hls_segment_type": "fmp4"}, {"hls_flags": "single_file"}, {"hls_key_info_file": "keys"}]
 )
-def test_a_urls_secrets_stay_out_of_its_name(url, name):
-    assert sources.shown(url) == name
+def test_a_recorded_playlist_is_read_whole_from_where_it_is_redirected_to(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "key").write_bytes(bytes(range(16)))
+    (tmp_path / "keys").write_text("key\nkey\n")
+    film(tmp_path / "clip.m3u8", 30, hls_time="1", **options)
+
+    def moved(connection):
+        (redirect("/clip.m3u8") if "/old/" in connection.head else files(tmp_path))(connection)
+
+    with Server(moved) as server, Live(server.url("old/clip.m3u8"), print) as frames:
+        assert [(level(frame), frame.seconds) for frame in frames] == [(index, index / 10) for index in range(30)]
+
+
+def test_a_playlist_cannot_name_a_local_file(tmp_path):
+    film(playlist := tmp_path / "clip.m3u8", 10, hls_base_url=f"file://{tmp_path}/")
+    with Server(files(tmp_path)) as server, pytest.raises(OSError, match="other than an http"):
+        next(Live(server.url(playlist.name), print))
 
 
 def test_the_recipe_for_long_streams(capsys):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from ..media.urls import local_path
 from ..tasks import SEGMENTATION
 from .folders import with_twins
 from .judges import judge_of
@@ -18,7 +18,7 @@ Folder = str | os.PathLike[str]
 
 def read(data: Any, subject: Subject, masks: Folder | None = None, twins: Folder | None = None) -> list[Sample]:
     """Samples in their given order, each with its truth. Names, pairs, masks and boxes are all checked here."""
-    path = Path(data).expanduser() if isinstance(data, (str, os.PathLike)) else None
+    path = local_path(data) if isinstance(data, (str, os.PathLike)) else None
     if path is not None and not path.exists():
         raise FileNotFoundError(f"There is no folder or file {path}.")
     if masks is not None and (twins is not None or subject.task.name != SEGMENTATION):
@@ -27,10 +27,10 @@ def read(data: Any, subject: Subject, masks: Folder | None = None, twins: Folder
         raise ValueError("Masks and twins go with a folder of images. A file or a data set names its own truth.")
 
     if path and twins is not None:
-        samples, clean = with_twins(path, Path(twins).expanduser())
+        samples, clean = with_twins(path, local_path(twins))
         check_count(len(samples), path)
         return judge_of(subject).answered(samples, clean)
-    samples = judge_of(subject).read(path or _checked_set(data), None if masks is None else Path(masks).expanduser())
+    samples = judge_of(subject).read(path or _checked_set(data), None if masks is None else local_path(masks))
     check_count(len(samples), path)
     return samples
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,19 +14,20 @@ from .live import Live
 from .picture import Needs
 from .reader import warn
 from .sources import is_live
+from .urls import Verify, local_path
 
 Batches = Generator[list[Frame], None, None]
 
 
-def frame_batches(source: Any, needs: Needs, size: int | None, usual: int) -> Batches:
+def frame_batches(source: Any, needs: Needs, size: int | None, usual: int, verify: Verify = True) -> Batches:
     """Checks the source at once, and reads it as batches are asked for. Damage draws a warning.
 
     With no `size`, no frame waits for a later one to arrive: `usual` is the size of a batch that is there already.
     """
     if is_live(source):
-        return _as_they_come(Live(source, warn), size or usual)
+        return _as_they_come(Live(source, warn, verify=verify), size or usual)
     if isinstance(source, (str, os.PathLike)):
-        frames = open_footage(Path(source).expanduser(), []).frames(warn, needs)
+        frames = open_footage(local_path(source), []).frames(warn, needs)
     elif is_single(source):
         frames = read_frames(source, needs)
     elif isinstance(source, Iterable) and not isinstance(source, (Tensor, Mapping)):

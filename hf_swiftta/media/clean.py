@@ -17,6 +17,7 @@ from .files import list_media, reader_for
 from .footage import is_single, pictures_in, read_frames
 from .images import spread
 from .picture import Needs, Picture
+from .urls import local_path
 
 Inputs = Mapping[str, Tensor]  # one image's `pixel_values`, and any `pixel_mask`
 
@@ -24,7 +25,7 @@ Inputs = Mapping[str, Tensor]  # one image's `pixel_values`, and any `pixel_mask
 def calibration_pixels(clean: Any, convert: Callable[[Picture], Inputs], needs: Needs, most: int) -> Iterator[Inputs]:
     """Single images, from anything that `calibrate` takes."""
     if isinstance(clean, (str, os.PathLike)):
-        path = Path(clean).expanduser()
+        path = local_path(clean)
         if not path.exists():
             raise ValueError(f"{path} is not a folder or a file.")
         clean = list_media(path) if path.is_dir() else [path]
@@ -64,7 +65,7 @@ def _images(item: Any, needs: Needs, share: int) -> Iterable[Inputs | Picture]:
         if masks is not None and len(masks) != len(item):
             raise ValueError(f"pixel_mask has {len(masks)} rows for {len(item)} images.")
         return ({name: tensor[row] for name, tensor in inputs.items()} for row in range(len(item)))
-    content = Path(item).expanduser() if isinstance(item, (str, os.PathLike)) else item
+    content = local_path(item) if isinstance(item, (str, os.PathLike)) else item
     if isinstance(content, bytes) or (isinstance(content, Path) and not content.is_dir()):
         reader = reader_for(content)
         chosen = set(spread(range(max(1, reader.count())), share))

@@ -15,8 +15,8 @@ from torch import Tensor
 from .files import list_media, reader_for
 from .picture import RGB, Needs, Picture
 from .reader import Content, Reader, Shot, Skip, Unreadable, reading, warn
-from .sources import is_url, shown
 from .stills import from_caller
+from .urls import local_path
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,8 @@ class _File:
 def _parts(items: Iterable[Any]) -> Iterator[Any]:
     """Files and single images."""
     for item in items:
-        if is_url(item):
-            raise ValueError(f"{shown(item)} is a URL, which predict_stream reads as its one source.")
         if isinstance(item, (str, os.PathLike)):
-            path = Path(item).expanduser()
+            path = local_path(item)
             yield from _files(path, list_media(path)) if path.is_dir() else [_File(path, os.fspath(item))]
         elif isinstance(item, np.ndarray) and item.ndim == 4:
             yield from item

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import threading
 import time
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -17,12 +19,13 @@ from .footage import Frame
 from .picture import MAX_PIXELS
 from .reader import Skip
 from .sources import Source
-from .video import time_of, upright
+from .urls import Verify
+from .video import Clock, upright
 
 _LOG = logging.getLogger("hf_swiftta")
 BACKLOG = 16  # frames that may wait for the reader
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds before an attempt to reconnect
-_SEGMENTED = ("hls", "dash")
+MOST_REMEMBERED = 20_000  # packets of a playlist, which starts three segments back when it is opened again
 
 _Arrival = tuple[int, float | None, av.VideoFrame] | str  # a frame with its number and time, or word of damage
 
@@ -39,11 +42,14 @@ class Live(Iterator[Frame]):
         skip: Told of each part of a finite file that cannot be decoded.
         after: To go on with a source that is known to be live: the next frame's number, and the Unix time from which
             `Frame.seconds` counts. The source is then waited for, even if it does not open.
+        verify: Whether to check TLS certificates, or a file of the CAs to trust.
     """
 
-    def __init__(self, source: Source, skip: Skip, after: tuple[int, float] | None = None) -> None:
+    def __init__(
+        self, source: Source, skip: Skip, after: tuple[int, float] | None = None, verify: Verify = True
+    ) -> None:
         self.name, self._skip = sources.shown(source), skip
-        self._receiver = _Receiver(self.name, sources.address(source), after)
+        self._receiver = _Receiver(self.name, sources.address(source, verify), after)
         self._close = weakref.finalize(self, self._receiver.close)
 
     @property
@@ -94,13 +100,16 @@ class Live(Iterator[Frame]):
 class _Receiver(threading.Thread):
     """It holds no reference to its `Live`, so that one that is abandoned is closed."""
 
-    def __init__(self, name: str, address: tuple[str, str | None], after: tuple[int, float] | None) -> None:
+    def __init__(self, name: str, address: sources.Address, after: tuple[int, float] | None) -> None:
         super().__init__(name=name, daemon=True)
         self.address = address
         self.number, self.since = after or (0, 0.0)
         self.finite: bool | None = False if after else None
         self.aspect: Fraction | None = None  # of a pixel
         self.arrivals: deque[_Arrival] = deque()
+        self.received: deque[tuple[int | None, int]] = deque(maxlen=MOST_REMEMBERED)  # packets' times and checksums
+        self.replayed: set[int | None] = set()  # the times of frames in the decoder that were passed on before
+        self.log: list[tuple[int, str, str]] = []
         self.failure: Exception | None = None
         self.ended = False
         self.changed = threading.Condition()
@@ -131,7 +140,8 @@ class _Receiver(threading.Thread):
 
     def run(self) -> None:
         try:
-            self._stay_connected()
+            with av.logging.Capture() as self.log:  # and thrown away: FFmpeg's lines quote URLs and logins
+                self._stay_connected()
         except Exception as error:
             self._end(error)
         self._end(None)
@@ -141,14 +151,15 @@ class _Receiver(threading.Thread):
         while not self.ended:
             first = self.number
             try:
-                with sources.connect(*self.address) as container:
-                    if self._receive(container):
+                with sources.connect(self.address) as (container, longest_pause):
+                    if self._receive(container, longest_pause):
                         return
                 cause = "it ended"
             except av.ExitError:
                 cause = f"it sent nothing for {sources.TIMEOUT:g} s"
             except (av.FFmpegError, OSError) as error:
                 cause = error.strerror or "it failed"
+            self.log.clear()
             if self.finite is None:
                 raise OSError(f"Cannot open {self.name}: {cause}.")
             if self.finite:
@@ -158,11 +169,11 @@ class _Receiver(threading.Thread):
                 _LOG.warning("Lost %s: %s. Trying again in %g s.", self.name, cause, pause)
             self.wait(lambda: False, pause)
 
-    def _receive(self, container: av.container.InputContainer) -> bool:
+    def _receive(self, container: av.container.InputContainer, longest_pause: Callable[[], float]) -> bool:
         """Pass on the frames of one connection. Returns whether the source has come to its end."""
         if not container.streams.video:
             raise OSError(0, "it holds no video")
-        stream, segmented = container.streams.video[0], container.format.name in _SEGMENTED
+        stream, segmented = container.streams.video[0], container.format.name == "hls"
         with self.changed:
             if self.finite is None:
                 self.finite, self.since = _has_an_end(container), time.time()
@@ -171,16 +182,16 @@ class _Receiver(threading.Thread):
             return True
         # A segment's frames come in a burst, and are not late until it is nearly their time.
         patience = None if self.finite else 0.9 / float(stream.guessed_rate or 25) if segmented else 0.0
+        self.clock, self.replayed = Clock(stream), set()
         try:
-            for packet in container.demux(stream):
-                if self.ended:
-                    return True
-                if packet.size:
-                    self._decode(stream, packet, patience)
+            for packet in self._packets(container, stream, longest_pause):
+                if segmented and not self.finite:
+                    self._remember(packet)
+                self._decode(stream, packet, patience)
         except av.InvalidDataError as error:
             self._damage(f"Cannot read {self.name} from frame {self.number} on: {error.strerror}")
-        except OSError:
-            if _has_a_size(container) or segmented:
+        except OSError as error:
+            if _has_a_size(container) or segmented or isinstance(error, TimeoutError):
                 raise
             # A server that gave no length can end a file only by hanging up.
             self._decode(stream, None, patience)
@@ -189,6 +200,33 @@ class _Receiver(threading.Thread):
             return bool(self.finite)
         self._decode(stream, None, patience)
         return bool(self.finite)
+
+    def _packets(
+        self, container: av.container.InputContainer, stream: av.VideoStream, longest_pause: Callable[[], float]
+    ) -> Iterator[av.Packet]:
+        """The video's packets. FFmpeg's own timeout never runs out while there is sound."""
+        latest, packets = time.monotonic(), container.demux()
+        while not self.ended:
+            self.log.clear()
+            try:
+                packet = next(packets)
+            except StopIteration:
+                return
+            except BlockingIOError:  # a Mac's camera has no frame yet
+                time.sleep(0.005)
+                packets = container.demux()
+            else:
+                if packet.size and packet.stream.index == stream.index:
+                    yield packet
+                    latest = time.monotonic()
+            if not self.finite and time.monotonic() - latest > longest_pause():
+                raise OSError(errno.ETIMEDOUT, f"it sent no video for {longest_pause():g} s")
+
+    def _remember(self, packet: av.Packet) -> None:
+        if (key := (packet.pts, zlib.crc32(packet))) in self.received:
+            self.replayed.add(packet.pts)
+        else:
+            self.received.append(key)
 
     def _decode(self, stream: av.VideoStream, packet: av.Packet | None, patience: float | None) -> None:
         try:
@@ -201,7 +239,10 @@ class _Receiver(threading.Thread):
             if frame.width * frame.height > MAX_PIXELS:
                 size = f"{frame.width} x {frame.height}"
                 raise ValueError(f"{self.name} is {size}, and at most {MAX_PIXELS:,} pixels are accepted.")
-            moment = time_of(frame, stream) if self.finite else round(time.time() - self.since, 3)
+            if frame.pts in self.replayed:
+                self.replayed.remove(frame.pts)
+                continue
+            moment = self.clock.seconds(frame, self.number) if self.finite else round(time.time() - self.since, 3)
             self._put((self.number, moment, frame), patience)
             self.number += 1
 
@@ -221,7 +262,7 @@ class _Receiver(threading.Thread):
 
 def _has_an_end(container: av.container.InputContainer) -> bool:
     kinds = container.format.name.split(",")
-    if kinds[0] in _SEGMENTED:  # the size is the playlist's
+    if "hls" in kinds:  # the size is the playlist's
         return bool(container.duration)
     if "mp4" in kinds:  # the duration of a fragmented one is that of its first fragments
         return bool(_has_a_size(container) or container.streams.video[0].frames)

@@ -21,6 +21,7 @@ from av.sidedata.sidedata import SideDataContainer
 from av.stream import Disposition
 from PIL import Image
 
+from . import hdr
 from .names import is_video_name
 from .picture import Picture, changed, check_size
 from .reader import Content, NotMedia, Reader, Shot, Skip, name_of, opened, reading
@@ -81,6 +82,7 @@ class Video(Reader):
             with reading(self.name):
                 container = stack.enter_context(self._open())
             stream, ledger = _streams(container)[0], _Ledger(self.name, skip)
+            clock = Clock(stream)
             for packet in itertools.chain(_packets(container, stream, ledger.damage), [None]):  # None drains it
                 try:
                     frames = stream.decode(packet)
@@ -89,8 +91,8 @@ class Video(Reader):
                     continue
                 ledger.sent(packet)
                 for frame in frames:
-                    read = partial(_read, frame, stream.sample_aspect_ratio)
-                    yield Shot(ledger.received(frame), time_of(frame, stream) if self.timed else None, read)
+                    number, read = ledger.received(frame), partial(_read, frame, stream.sample_aspect_ratio)
+                    yield Shot(number, clock.seconds(frame, number) if self.timed else None, read)
             ledger.close()
 
 
@@ -191,9 +193,26 @@ def _not_media(content: Content) -> NotMedia:
     return NotMedia(f"Cannot read {name_of(content)}: it is neither an image nor a video that a decoder knows")
 
 
-def time_of(frame: av.VideoFrame, stream: av.VideoStream) -> float | None:
-    """In seconds. A frame that is drained from the decoder may have no time base of its own."""
-    return None if frame.pts is None or not stream.time_base else float(frame.pts * stream.time_base)
+class Clock:
+    """Frames' times, from 0 and rising. Timestamps may start anywhere, be missing, or start again in a joined file."""
+
+    def __init__(self, stream: av.VideoStream) -> None:
+        self.base, self.step = stream.time_base, 1 / Fraction(stream.guessed_rate or stream.average_rate or 25)
+        self.by_dts = stream.container.format.name in ("asf", "avi")  # they store no presentation times
+        self.origin: Fraction | None = None
+        self.time, self.number = -self.step, -1  # of the last frame
+
+    def seconds(self, frame: av.VideoFrame, number: int) -> float | None:
+        """None until a frame has a timestamp."""
+        last, self.time, self.number = self.time, self.time + (number - self.number) * self.step, number
+        stamp = frame.dts if self.by_dts else frame.pts
+        if stamp is not None and self.base:
+            if self.origin is not None and stamp * self.base - self.origin > last:
+                self.time = stamp * self.base - self.origin
+            else:  # the first, or out of order. Decoding times are then the more reliable
+                self.by_dts |= self.origin is not None and frame.dts is not None
+                self.origin = ((frame.dts or 0) if self.by_dts else stamp) * self.base - self.time
+        return None if self.origin is None and not self.by_dts else float(self.time)
 
 
 def _read(frame: av.VideoFrame, aspect: Fraction | None, _: int | None) -> Picture:
@@ -220,6 +239,8 @@ def upright(frame: av.VideoFrame, aspect: Fraction | None = None) -> Picture:
 
 def _decoded(frame: av.VideoFrame) -> Picture:
     """Sensors' grey and RGB keep their depth. YUV is made to be looked at, and 8 bits hold it."""
+    if frame.color_trc in (hdr.PQ, hdr.HLG):
+        return Picture.of(hdr.tone_mapped(frame))
     layout = frame.format
     deep = layout.components[0].bits > 8
     if deep and layout.name.startswith("gray"):
