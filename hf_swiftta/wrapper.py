@@ -27,6 +27,7 @@ from .hub.binding import Binding
 from .media import processors
 from .media.batches import frame_batches
 from .media.footage import ImageLike
+from .media.urls import Verify, local_path
 from .outputs import Classification, Detection, Segmentation, SwiTTAOutput
 from .serving import DEFAULT_STREAM, NO_GRAPH, Server, Streams
 from .state import Keeper, Mode, State, checked_mode
@@ -213,6 +214,7 @@ class SwiTTAWrapper(nn.Module):
         top_k: int = 5,
         batch_size: int | None = None,
         threshold: float = THRESHOLD,
+        verify: Verify = True,
     ) -> Generator[Classification | Segmentation | Detection, None, None]:
         """As `predict`, but it yields one result a frame, reads only as far as is asked, and keeps nothing.
 
@@ -225,11 +227,12 @@ class SwiTTAWrapper(nn.Module):
             top_k: How many classes a classifier lists.
             batch_size: Frames a pass. By default as in `predict`, but no frame waits for the next to arrive.
             threshold: A detector lists the boxes whose score is above it.
+            verify: Whether to check a URL's TLS certificate; or a PEM file of the CAs to trust, not the system's.
         """
         cut = _cut(top_k, threshold)
         _check_count("batch_size", 1 if batch_size is None else batch_size)
         name = checked_name("A stream's name", DEFAULT_STREAM if stream is None else stream)
-        batches = frame_batches(source, self._server.needs, batch_size, self._server.engine.task.batch_size)
+        batches = frame_batches(source, self._server.needs, batch_size, self._server.engine.task.batch_size, verify)
 
         def results() -> Generator[Classification | Segmentation | Detection, None, None]:
             with closing(batches):
@@ -424,9 +427,10 @@ class SwiTTAWrapper(nn.Module):
             resume_state: Also save optimisers, pending gradients and contexts, so that learning resumes exactly.
             results: Figures for the card, by name.
         """
+        directory = local_path(save_directory)
         with self._binding.lineage.saving:
             package = self._binding.to_store(self._server, resume_state, results)
-            folder.write(Path(save_directory).expanduser(), package, self._binding.lineage)
+            folder.write(directory, package, self._binding.lineage)
 
     def push_to_hub(
         self,

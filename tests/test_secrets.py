@@ -127,6 +127,10 @@ CALLS = {
     "calibrate on a list": lambda model, url, _: model.calibrate([url]),
     "evaluate": lambda model, url, _: model.evaluate(url),
     "twins": lambda model, url, data: model.evaluate(data, twins=url),
+    "from_pretrained": lambda model, url, _: model.from_pretrained(url),
+    "merge": lambda model, url, _: model.merge(url),
+    "reload": lambda model, url, _: model.reload(url),
+    "save_pretrained": lambda model, url, _: model.save_pretrained(url),
 }
 
 
@@ -194,6 +198,14 @@ def test_the_systems_cas_are_trusted(tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(own := certificate(tmp_path)))
     with Server(greys(3, 9), certificate=own) as server:
         assert first_level(server.url(scheme="https")) == 3
+
+
+def test_predict_stream_takes_a_ca_or_an_opt_out(vit, tmp_path):
+    with Server(greys(0, 9), certificate=(own := certificate(tmp_path))) as server:
+        url = server.url(scheme="https")
+        with pytest.raises(OSError, match="verify=False"):
+            next(vit.predict_stream(url))
+        assert [next(vit.predict_stream(url, verify=verify)).frame for verify in (own, str(own), False)] == [0] * 3
 
 
 def test_the_command_takes_a_ca_or_an_opt_out(site, tmp_path, capsys):

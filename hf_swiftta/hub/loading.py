@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from ..media.processors import from_timm
+from ..media.urls import local_path
 from ..models.names import architectures
 from . import adapters, card, configs, folder, manifest, origins, preprocessing, remote
 from .adapters import Adapter
@@ -45,7 +46,7 @@ class Place:
 
     @classmethod
     def find(cls, name: Name, revision: str | None, subfolder: str, access: Access) -> Place:
-        path = Path(name).expanduser()
+        path = local_path(name)
         if path.is_dir():
             return cls(str((path / subfolder).resolve()), None, "", access)
         if not isinstance(name, str) or not re.fullmatch(manifest.REPO_ID, name) or path.exists():

@@ -13,6 +13,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from ..media.urls import refuse_url
 from . import adapters, card, folder, manifest
 from .format import Package
 from .manifest import Origin
@@ -168,6 +169,8 @@ def push(
     own_card: str = "",
 ) -> hub.CommitInfo:
     """Upload a bank in one commit, which also deletes the tensor files of the bank that it replaces."""
+    refuse_url(repo_id)
+    refuse_url(base_model)
     package = replace(package, manifest=package.manifest.with_origin(_public(package.manifest.base.origin, base_model)))
     api, place = hub.HfApi(token=token, library_name="hf-swiftta"), PurePosixPath(subfolder)
     if place.is_absolute() or ".." in place.parts:
