@@ -225,6 +225,21 @@ def test_a_recorded_playlist_is_read_whole_from_where_it_is_redirected_to(tmp_pa
         assert [(level(frame), frame.seconds) for frame in frames] == [(index, index / 10) for index in range(30)]
 
 
+def test_a_playlist_does_without_a_variant_but_not_without_a_segment(tmp_path):
+    film(tmp_path / "clip.m3u8", 80, hls_time="1", hls_list_size="0")
+    variants = (f"#EXT-X-STREAM-INF:BANDWIDTH=9\n{name}.m3u8\n" for name in ("gone", "clip"))
+    (tmp_path / "all.m3u8").write_text("#EXTM3U\n" + "".join(variants))
+
+    def serve(connection):
+        (files(tmp_path) if (tmp_path / connection.head.split()[1][1:]).exists() else busy)(connection)
+
+    with Server(serve) as server:
+        assert len(list(Live(server.url("all.m3u8"), print))) == 80
+        (tmp_path / "clip6.ts").unlink()
+        with pytest.raises(OSError, match="broke off.*503"):
+            list(Live(server.url("all.m3u8"), print))
+
+
 def test_a_playlist_cannot_name_a_local_file(tmp_path):
     film(playlist := tmp_path / "clip.m3u8", 10, hls_base_url=f"file://{tmp_path}/")
     with Server(files(tmp_path)) as server, pytest.raises(OSError, match="other than an http"):

@@ -17,7 +17,8 @@ KNEE = 0.5  # the share of white's light up to which SDR shows the same. Brighte
 _EXACT = 0x42002  # swscale's BILINEAR | FULL_CHR_H_INT | ACCURATE_RND. Its default is two levels too low
 _GRID = 65  # points on each axis of the look-up table
 _BT2020 = ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187))  # to BT.709
-_OTHER_PRIMARIES = {1: np.eye(3), 12: ((1.2249, -0.2249, 0), (-0.0421, 1.0421, 0), (-0.0196, -0.0786, 1.0983))}  # P3
+_P3 = ((1.2249, -0.2249, 0), (-0.0421, 1.0421, 0), (-0.0196, -0.0786, 1.0983))
+_OTHER_PRIMARIES = {1: np.eye(3), 12: np.array(_P3)}
 
 
 def tone_mapped(frame: av.VideoFrame) -> np.ndarray:

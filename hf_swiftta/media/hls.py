@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib import parse, request
+from urllib.error import HTTPError, URLError
 
 import av
 from av.container import InputContainer
@@ -25,6 +26,7 @@ class Fetcher:
     def __init__(self, ca_file: str | None, timeout: float) -> None:
         self.timeout = self.longest_pause = timeout
         self.waiting_since: float | None = None  # for a new segment
+        self.has_playlist = self.has_an_end = False
         self.failure: OSError | None = None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if ca_file:
@@ -54,20 +56,22 @@ class Fetcher:
         """PyAV would print an exception that is raised here, with the URL in it."""
         try:
             return io.BytesIO(b"" if self.failure else self._content(url, options))
+        except HTTPError as error:
+            if not (self.has_playlist and ".m3u8" in url):  # FFmpeg does without a variant, or else ends
+                self.failure = OSError(errno.EIO, f"the server answered {error.code}")
         except Exception as error:
-            cause = getattr(error, "reason", None) if type(error) is request.URLError else error
-            if isinstance(cause, request.HTTPError):
-                cause = OSError(errno.EIO, f"the server answered {cause.code}")
-            known = isinstance(cause, OSError) and cause.strerror
-            self.failure = cause if known else OSError(errno.EIO, f"a request failed ({type(cause).__name__})")
-            return io.BytesIO()
+            cause = error.reason if isinstance(error, URLError) else error
+            unknown = OSError(errno.EIO, f"a request failed ({type(cause).__name__})")
+            self.failure = cause if isinstance(cause, OSError) and cause.strerror else unknown
+        return io.BytesIO()
 
     def _content(self, url: str, options: dict[str, str]) -> bytes:
         data, url_reached = self._download(url.removeprefix("crypto+"), options)
         if not data.startswith(b"#EXTM3U"):
             self.waiting_since = None
             return _decrypted(data, options) if url.startswith("crypto+") else data
-        playlist = data.decode(errors="replace")
+        playlist, self.has_playlist = data.decode(errors="replace"), True
+        self.has_an_end |= "#EXT-X-ENDLIST" in playlist
         if segment := re.search(r"#EXT-X-TARGETDURATION:\s*(\d+)", playlist):
             self.longest_pause = max(self.longest_pause, self.timeout + 2 * int(segment[1]))
         self.waiting_since = self.waiting_since or time.monotonic()

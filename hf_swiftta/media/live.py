@@ -16,6 +16,7 @@ import av
 
 from . import sources
 from .footage import Frame
+from .hls import Fetcher
 from .picture import MAX_PIXELS
 from .reader import Skip
 from .sources import Source
@@ -151,8 +152,8 @@ class _Receiver(threading.Thread):
         while not self.ended:
             first = self.number
             try:
-                with sources.connect(self.address) as (container, longest_pause):
-                    if self._receive(container, longest_pause):
+                with sources.connect(self.address) as (container, playlist):
+                    if self._receive(container, playlist):
                         return
                 cause = "it ended"
             except av.ExitError:
@@ -169,22 +170,22 @@ class _Receiver(threading.Thread):
                 _LOG.warning("Lost %s: %s. Trying again in %g s.", self.name, cause, pause)
             self.wait(lambda: False, pause)
 
-    def _receive(self, container: av.container.InputContainer, longest_pause: Callable[[], float]) -> bool:
+    def _receive(self, container: av.container.InputContainer, playlist: Fetcher | None) -> bool:
         """Pass on the frames of one connection. Returns whether the source has come to its end."""
         if not container.streams.video:
             raise OSError(0, "it holds no video")
-        stream, segmented = container.streams.video[0], container.format.name == "hls"
+        stream, segmented = container.streams.video[0], playlist is not None
         with self.changed:
             if self.finite is None:
-                self.finite, self.since = _has_an_end(container), time.time()
+                self.finite, self.since = playlist.has_an_end if playlist else _has_an_end(container), time.time()
                 self.changed.notify_all()
-        if segmented and container.duration and not self.finite:  # the broadcast is over, and this is its recording
+        if playlist and playlist.has_an_end and not self.finite:  # the broadcast is over, and this is its recording
             return True
         # A segment's frames come in a burst, and are not late until it is nearly their time.
         patience = None if self.finite else 0.9 / float(stream.guessed_rate or 25) if segmented else 0.0
         self.clock, self.replayed = Clock(stream), set()
         try:
-            for packet in self._packets(container, stream, longest_pause):
+            for packet in self._packets(container, stream, playlist):
                 if segmented and not self.finite:
                     self._remember(packet)
                 self._decode(stream, packet, patience)
@@ -202,7 +203,7 @@ class _Receiver(threading.Thread):
         return bool(self.finite)
 
     def _packets(
-        self, container: av.container.InputContainer, stream: av.VideoStream, longest_pause: Callable[[], float]
+        self, container: av.container.InputContainer, stream: av.VideoStream, playlist: Fetcher | None
     ) -> Iterator[av.Packet]:
         """The video's packets. FFmpeg's own timeout never runs out while there is sound."""
         latest, packets = time.monotonic(), container.demux()
@@ -219,8 +220,9 @@ class _Receiver(threading.Thread):
                 if packet.size and packet.stream.index == stream.index:
                     yield packet
                     latest = time.monotonic()
-            if not self.finite and time.monotonic() - latest > longest_pause():
-                raise OSError(errno.ETIMEDOUT, f"it sent no video for {longest_pause():g} s")
+            longest = playlist.longest_pause if playlist else sources.TIMEOUT
+            if not self.finite and time.monotonic() - latest > longest:
+                raise OSError(errno.ETIMEDOUT, f"it sent no video for {longest:g} s")
 
     def _remember(self, packet: av.Packet) -> None:
         if (key := (packet.pts, zlib.crc32(packet))) in self.received:
@@ -261,10 +263,7 @@ class _Receiver(threading.Thread):
 
 
 def _has_an_end(container: av.container.InputContainer) -> bool:
-    kinds = container.format.name.split(",")
-    if "hls" in kinds:  # the size is the playlist's
-        return bool(container.duration)
-    if "mp4" in kinds:  # the duration of a fragmented one is that of its first fragments
+    if "mp4" in container.format.name.split(","):  # the duration of a fragmented one is that of its first fragments
         return bool(_has_a_size(container) or container.streams.video[0].frames)
     return bool(_has_a_size(container) or container.duration)
 

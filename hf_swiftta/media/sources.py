@@ -7,7 +7,7 @@ import os
 import re
 import ssl
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -104,8 +104,8 @@ def _ca_file(verify: Verify) -> str | None:
 
 
 @contextmanager
-def connect(address: Address) -> Iterator[tuple[InputContainer, Callable[[], float]]]:
-    """Yields the container, and what tells for how many seconds its video may pause.
+def connect(address: Address) -> Iterator[tuple[InputContainer, Fetcher | None]]:
+    """Yields the container, and its fetcher if it is an HLS playlist.
 
     FFmpeg's errors quote the address with its password: show only their `strerror`.
     """
@@ -118,12 +118,12 @@ def connect(address: Address) -> Iterator[tuple[InputContainer, Callable[[], flo
             raise
     else:
         with container:
-            yield container, lambda: TIMEOUT
+            yield container, None
         return
     fetcher = Fetcher(address.ca_file, TIMEOUT)
     try:
         with fetcher.open(address.name) as container:
-            yield container, lambda: fetcher.longest_pause
+            yield container, fetcher
     except ssl.SSLCertVerificationError as error:
         raise OSError(errno.EIO, f"{error.verify_message.rstrip('.')}. {_TLS_ADVICE}") from None
 
