@@ -15,17 +15,17 @@ from accelerate.utils import gather_object
 from PIL import Image
 from tqdm import tqdm
 
+from benchmark import launch, methods
+from benchmark.costs import Yardstick
+from benchmark.datasets import acdc
+from benchmark.datasets.chains import DOMAIN_SETTINGS
+from benchmark.protocols.acdc import Job
+from benchmark.reports import segmentation_plots
+from benchmark.reports.segmentation import Outcome, record, tables
+from benchmark.runner import Runner
+from benchmark.scoring.segmentation import Tally
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.arguments import positive
-from hf_swiftta.benchmark import launch, methods
-from hf_swiftta.benchmark.costs import Yardstick
-from hf_swiftta.benchmark.datasets import acdc
-from hf_swiftta.benchmark.datasets.chains import DOMAIN_SETTINGS
-from hf_swiftta.benchmark.protocols.acdc import Job
-from hf_swiftta.benchmark.reports import segmentation_plots
-from hf_swiftta.benchmark.reports.segmentation import Outcome, record, tables
-from hf_swiftta.benchmark.runner import Runner
-from hf_swiftta.benchmark.scoring.segmentation import Tally
 from hf_swiftta.hub import folder
 from hf_swiftta.hub.format import Package
 from hf_swiftta.media.images import load_image, spread

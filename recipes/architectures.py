@@ -15,8 +15,8 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.studies import contract
+from benchmark import launch
+from benchmark.studies import contract
 from hf_swiftta.models.names import architectures
 
 

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import SegformerConfig, SegformerForSemanticSegmentation, SegformerImageProcessorPil
 
+from benchmark import launch
+from benchmark.datasets import IGNORED
+from benchmark.datasets.acdc import CLASSES, FRAME, LABEL
+from benchmark.datasets.corruptions import CLEAN, corrupt
 from hf_swiftta.arguments import device, positive, seed
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import IGNORED
-from hf_swiftta.benchmark.datasets.acdc import CLASSES, FRAME, LABEL
-from hf_swiftta.benchmark.datasets.corruptions import CLEAN, corrupt
 from hf_swiftta.media.images import load_image, spread
 
 HEIGHT, WIDTH = 192, 256

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmark import launch, methods
+from benchmark.datasets import corpus
+from benchmark.protocols import unitta
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark import launch, methods
-from hf_swiftta.benchmark.datasets import corpus
-from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.media.images import list_images, load_image, spread
 from hf_swiftta.media.processors import plain
 from hf_swiftta.tasks import CLASSIFICATION

@@ -8,8 +8,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.reports import curve
+from benchmark import launch
+from benchmark.reports import curve
 
 
 def parse() -> argparse.Namespace:

@@ -13,15 +13,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from benchmark import launch
+from benchmark.datasets import corruptions
+from benchmark.datasets.detection import Stream, camera, photos
+from benchmark.datasets.reels import Reel
+from benchmark.methods import FOR_DETECTORS
+from benchmark.protocols.cache import Cache
+from benchmark.protocols.detection import SHORTEST_EDGE, Benchmark, Options
+from benchmark.reports.detection import report
 from hf_swiftta.arguments import check_writable, device, field_value, positive, seed
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import corruptions
-from hf_swiftta.benchmark.datasets.detection import Stream, camera, photos
-from hf_swiftta.benchmark.datasets.reels import Reel
-from hf_swiftta.benchmark.methods import FOR_DETECTORS
-from hf_swiftta.benchmark.protocols.cache import Cache
-from hf_swiftta.benchmark.protocols.detection import SHORTEST_EDGE, Benchmark, Options
-from hf_swiftta.benchmark.reports.detection import report
 from hf_swiftta.media.images import list_images, spread
 
 MIXED = ["gaussian_noise", "motion_blur", "snow", "contrast", "jpeg_compression"]

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch
 
+from benchmark import launch
+from benchmark.studies import endurance
 from hf_swiftta.arguments import positive
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.studies import endurance
 
 TRIALS = {
     "saves": (endurance.overlapping_saves, 200),

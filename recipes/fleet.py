@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmark import launch
+from benchmark.datasets import acdc
+from benchmark.datasets.corruptions import STANDARD, corrupt
+from benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta import Segmentation, SwiTTAWrapper
 from hf_swiftta.arguments import device, positive
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import acdc
-from hf_swiftta.benchmark.datasets.corruptions import STANDARD, corrupt
-from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.images import load_image
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from PIL import Image
 
+from benchmark import launch
+from benchmark.datasets import corpus
+from benchmark.datasets.chains import imagenet_quota
+from benchmark.datasets.corruptions import SIDE, centre_crop
+from benchmark.protocols import unitta
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import corpus
-from hf_swiftta.benchmark.datasets.chains import imagenet_quota
-from hf_swiftta.benchmark.datasets.corruptions import SIDE, centre_crop
-from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.media.images import list_images, load_image, spread
 from hf_swiftta.media.processors import output_size, resized
 from hf_swiftta.tasks import CLASSIFICATION

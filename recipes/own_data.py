@@ -10,10 +10,10 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from benchmark import launch
+from benchmark.datasets import corpus
+from benchmark.protocols import unitta
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import corpus
-from hf_swiftta.benchmark.protocols import unitta
 from hf_swiftta.evaluation import data, sets
 from hf_swiftta.evaluation.subject import Subject
 from hf_swiftta.media.images import list_images, load_image, spread

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmark import launch
+from benchmark.datasets import real as streams
+from benchmark.datasets.reels import Reel
+from benchmark.protocols.cache import Cache
+from benchmark.protocols.real import Benchmark, Options
+from benchmark.reports.real import report
 from hf_swiftta import SwiTTAConfig
 from hf_swiftta.arguments import device, field_value, positive, seed
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import real as streams
-from hf_swiftta.benchmark.datasets.reels import Reel
-from hf_swiftta.benchmark.protocols.cache import Cache
-from hf_swiftta.benchmark.protocols.real import Benchmark, Options
-from hf_swiftta.benchmark.reports.real import report
 from hf_swiftta.media.images import list_images, spread
 
 MODELS = ["google/vit-base-patch16-224", "microsoft/resnet-50"]

@@ -23,8 +23,8 @@ from typing import Any
 
 import jinja2
 
+from benchmark import launch
 from hf_swiftta.arguments import device
-from hf_swiftta.benchmark import launch
 from hf_swiftta.hub.disk import write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -15,11 +15,11 @@ from collections import defaultdict
 import torch
 from accelerate import Accelerator
 
+from benchmark import launch
+from benchmark.costs import peak_memory
+from benchmark.studies.workloads import CASES, ONNX_CASES, Workloads
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.arguments import positive
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.costs import peak_memory
-from hf_swiftta.benchmark.studies.workloads import CASES, ONNX_CASES, Workloads
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.processors import output_size
 from hf_swiftta.tasks import DETECTION

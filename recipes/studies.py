@@ -14,11 +14,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from benchmark import launch
+from benchmark.datasets import corpus
+from benchmark.datasets.corruptions import SIDE
+from benchmark.studies import defaults
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark import launch
-from hf_swiftta.benchmark.datasets import corpus
-from hf_swiftta.benchmark.datasets.corruptions import SIDE
-from hf_swiftta.benchmark.studies import defaults
 from hf_swiftta.media.processors import output_size, resized
 
 STUDIES = {

@@ -26,8 +26,8 @@ from tiny import (
     two_processes,
 )
 
+from benchmark.datasets import acdc
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark.datasets import acdc
 
 SIZE = (48, 64)
 
@@ -113,7 +113,7 @@ def test_a_killed_run_resumes_to_the_same_results(roads, reference, tmp_path):
 
 @pytest.mark.parametrize("name", ["tent", "cotta"])
 def test_a_baseline_resumes_exactly(roads, name, tmp_path):
-    from hf_swiftta.benchmark import methods
+    from benchmark import methods
 
     def build():
         return methods.build(name, {"learning_rate": 0.01}, 0, lambda _: SwiTTAWrapper.from_pretrained(roads / "model"))

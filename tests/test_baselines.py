@@ -9,13 +9,13 @@ import torch
 from tiny import base, calibrated, clean, logits_of, mixed, noisy, tinted
 from torch.distributions import Categorical
 
-from hf_swiftta.benchmark.methods import TUNED, resolved, roid
-from hf_swiftta.benchmark.methods.bn import BatchStatistics
-from hf_swiftta.benchmark.methods.cotta import SCALES, CoTTA
-from hf_swiftta.benchmark.methods.dpcore import DPCore
-from hf_swiftta.benchmark.methods.lame import LAME
-from hf_swiftta.benchmark.methods.sar import SAR
-from hf_swiftta.benchmark.methods.tent import Tent
+from benchmark.methods import TUNED, resolved, roid
+from benchmark.methods.bn import BatchStatistics
+from benchmark.methods.cotta import SCALES, CoTTA
+from benchmark.methods.dpcore import DPCore
+from benchmark.methods.lame import LAME
+from benchmark.methods.sar import SAR
+from benchmark.methods.tent import Tent
 
 
 def confident_vit():

@@ -5,12 +5,12 @@ import pytest
 import torch
 from tiny import clean, pictures
 
-from hf_swiftta.benchmark.datasets import corpus, corruptions
-from hf_swiftta.benchmark.datasets.chains import GROUPS, SETTINGS, deal
-from hf_swiftta.benchmark.datasets.photo_stream import AFTERWARDS, NOISE, Stream
-from hf_swiftta.benchmark.scoring.classification import nearest_centroid_accuracy
-from hf_swiftta.benchmark.scoring.metrics import confusion, purity
-from hf_swiftta.benchmark.scoring.miou import mean_iou
+from benchmark.datasets import corpus, corruptions
+from benchmark.datasets.chains import GROUPS, SETTINGS, deal
+from benchmark.datasets.photo_stream import AFTERWARDS, NOISE, Stream
+from benchmark.scoring.classification import nearest_centroid_accuracy
+from benchmark.scoring.metrics import confusion, purity
+from benchmark.scoring.miou import mean_iou
 
 LENGTH = 60_000
 

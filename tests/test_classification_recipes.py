@@ -11,12 +11,12 @@ import pytest
 import torch
 from tiny import ROOT, clean, environment, pattern, picture_folder, pictures, recipe, saved_base, two_processes
 
+from benchmark.costs import stream_costs
+from benchmark.datasets import corpus
+from benchmark.datasets.chains import Factors, imagenet_quota
+from benchmark.reports import curve
+from benchmark.studies import defaults, workloads
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark.costs import stream_costs
-from hf_swiftta.benchmark.datasets import corpus
-from hf_swiftta.benchmark.datasets.chains import Factors, imagenet_quota
-from hf_swiftta.benchmark.reports import curve
-from hf_swiftta.benchmark.studies import defaults, workloads
 
 METHODS = ["tent", "sar", "roid", "lame", "cfa", "router", "swiftta", "swiftta-paper"]
 CORRUPTIONS = ["gaussian_noise", "contrast"]
@@ -195,7 +195,7 @@ def test_the_speed_recipe_reaches_every_case(tmp_path, capsys, monkeypatch):
 
 
 def test_the_demo_on_a_users_folder(tmp_path, monkeypatch, capsys):
-    from hf_swiftta.benchmark import demo
+    from hf_swiftta.cli import demo
 
     model = SwiTTAWrapper.from_pretrained(saved_base(tmp_path / "model"))
     model.calibrate(pictures(clean(100)))
@@ -220,7 +220,7 @@ def test_a_published_sets_streams_are_as_long_as_unittas():
 
 def test_any_method_can_ask_for_the_clean_photos_and_a_warm_start_is_reported(root, reference, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(
-        "from hf_swiftta.benchmark.methods import Source\n\n\nclass Mine(Source):\n"
+        "from benchmark.methods import Source\n\n\nclass Mine(Source):\n"
         "    def calibrate(self, batches):\n        print('clean photos:', sum(map(len, batches)))\n"
     )
     common = ["imagenet_c.py", "--data", root / "tree", "--severity", 3, "--corruptions", *CORRUPTIONS, "--samples", 17]

@@ -7,8 +7,8 @@ import transformers
 from tiny import recipe
 from torch import nn
 
-from hf_swiftta.benchmark.studies import contract
-from hf_swiftta.benchmark.studies.miniatures import as_if_trained, miniature
+from benchmark.studies import contract
+from benchmark.studies.miniatures import as_if_trained, miniature
 from hf_swiftta.experts import gradient
 
 #: What each one's experts hold.

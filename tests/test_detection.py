@@ -14,8 +14,8 @@ from PIL import Image
 from tiny import DETECTORS, detector, detector_processor, pictures, snapshot
 from torch import nn
 
+from benchmark.studies.miniatures import as_if_trained, images, miniature
 from hf_swiftta import Detection, SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark.studies.miniatures import as_if_trained, images, miniature
 from hf_swiftta.experts import image_filter
 from hf_swiftta.experts.image_filter import SIDE, ImageFilter
 from hf_swiftta.experts.standing import fault_in, hearings_of

@@ -10,12 +10,12 @@ from nets import FrozenNorm
 from tiny import clean, detector, detector_processor, picture_folder, recipe, saved_base
 from torch import nn
 
+from benchmark.datasets import detection as streams
+from benchmark.datasets.reels import Reel
+from benchmark.methods.bn import BatchStatistics
+from benchmark.protocols.detection import Benchmark
+from benchmark.scoring.detection import Outcome, mistakes, record
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark.datasets import detection as streams
-from hf_swiftta.benchmark.datasets.reels import Reel
-from hf_swiftta.benchmark.methods.bn import BatchStatistics
-from hf_swiftta.benchmark.protocols.detection import Benchmark
-from hf_swiftta.benchmark.scoring.detection import Outcome, mistakes, record
 from hf_swiftta.tasks.detection import Boxes
 
 

@@ -338,7 +338,7 @@ def test_the_command_calibrates_sets_fields_and_tells_of_alarms(root, tmp_path, 
 
 
 def test_the_command_needs_no_extra_and_draws_a_segmenters_masks(root, tmp_path):
-    hidden = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'matplotlib', 'hf_swiftta.benchmark']))"
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'matplotlib', 'benchmark']))"
     script = f"{hidden}; from hf_swiftta.cli.main import main; sys.exit(main())"
     assert "mIoU" in python("-c", script, "evaluate", root / "segformer", root / "scenes", "-o", tmp_path)
     assert {"truth", "unadapted", "adapted"} <= {

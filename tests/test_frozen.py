@@ -11,8 +11,8 @@ from tiny import base, calibrated, clean, mixed, noisy, snapshot, tinted, traine
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmark.studies.miniatures import images
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark.studies.miniatures import images
 from hf_swiftta.experts.standing import Standing
 
 FAMILIES = ("vit", "resnet", "segformer", "detr")

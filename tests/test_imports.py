@@ -11,7 +11,6 @@ from tiny import ROOT, python
 LAYERS = (
     "__init__ __main__",
     "cli",
-    "benchmark",
     "wrapper",
     "evaluation hub portable summary",
     "serving",
@@ -49,7 +48,7 @@ EDGES = [(module.split(".")[1:], other.split(".")[1:]) for module in PATHS for o
 
 
 def test_no_import_runs_up():
-    assert {module.split(".")[1] for module in PATHS} == DEPTH.keys() and len(EDGES) > 500
+    assert {module.split(".")[1] for module in PATHS} == DEPTH.keys() and len(EDGES) > 300
     assert [(own, other) for own, other in EDGES if DEPTH[other[0]] < DEPTH[own[0]]] == []
 
 
@@ -63,7 +62,7 @@ def test_no_folders_and_no_files_import_each_other(depth):
 
 
 def test_nothing_above_the_wrapper_reads_its_private_names():
-    paths = [*(ROOT / "hf_swiftta/benchmark").rglob("*.py"), *(ROOT / "hf_swiftta/cli").glob("*.py")]
+    paths = [*(ROOT / "recipes/benchmark").rglob("*.py"), *(ROOT / "hf_swiftta/cli").glob("*.py")]
     texts = {path.name: path.read_text("utf-8") for path in (*paths, *(ROOT / "recipes").glob("*.py"))}
     assert [name for name, text in texts.items() if "._server" in text or "._binding" in text] == []
 

@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 from tiny import SHARED, needs_shared, snapshot
 
+from benchmark.datasets import acdc, corpus
+from benchmark.datasets.photo_stream import Stream, pure_noise
+from benchmark.datasets.reels import night
+from benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark.datasets import acdc, corpus
-from hf_swiftta.benchmark.datasets.photo_stream import Stream, pure_noise
-from hf_swiftta.benchmark.datasets.reels import night
-from hf_swiftta.benchmark.scoring.metrics import class_iou, confusion
 from hf_swiftta.evaluation.matches import matched
 from hf_swiftta.media.images import list_images, load_image
 from hf_swiftta.media.processors import resized

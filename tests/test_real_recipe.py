@@ -13,14 +13,14 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from tiny import base, clean, pattern, picture_folder, pictures, processor, recipe, saved_base
 
+from benchmark.datasets import real as streams
+from benchmark.datasets.photo_stream import Stream
+from benchmark.datasets.reels import Reel
+from benchmark.methods.recentre import Recentre
+from benchmark.protocols import head
+from benchmark.protocols.headless import Headless
+from benchmark.protocols.real import Benchmark
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark.datasets import real as streams
-from hf_swiftta.benchmark.datasets.photo_stream import Stream
-from hf_swiftta.benchmark.datasets.reels import Reel
-from hf_swiftta.benchmark.methods.recentre import Recentre
-from hf_swiftta.benchmark.protocols import head
-from hf_swiftta.benchmark.protocols.headless import Headless
-from hf_swiftta.benchmark.protocols.real import Benchmark
 from hf_swiftta.media.images import list_images, load_image
 
 CLASSES = ("dog", "house")

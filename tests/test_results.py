@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 from tiny import ROOT, clean, needs_segformer_processor, picture_folder, recipe
 
+from benchmark.datasets import acdc
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.benchmark.datasets import acdc
 
 RESULTS = runpy.run_path(str(ROOT / "recipes" / "results.py"))
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_swiftta.benchmark.scoring.metrics import purity
+from benchmark.scoring.metrics import purity
 from hf_swiftta.config import Settings
 from hf_swiftta.routing.router import ROUTERS, Domains, Views
 from hf_swiftta.routing.scenes import SIDE, News

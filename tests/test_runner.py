@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 from tiny import clean, pictures, processor
 
-from hf_swiftta.benchmark.costs import Yardstick
-from hf_swiftta.benchmark.runner import Runner
+from benchmark.costs import Yardstick
+from benchmark.runner import Runner
 
 RUNNER = Runner(processor(), 4, torch.device("cpu"))
 

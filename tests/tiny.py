@@ -16,8 +16,8 @@ import torch
 import transformers
 from PIL import Image
 
+from benchmark.studies.miniatures import as_if_trained, miniature
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.benchmark.studies.miniatures import as_if_trained, miniature
 from hf_swiftta.models.form import tensor_in
 from hf_swiftta.palette import CITYSCAPES
 
@@ -193,7 +193,7 @@ def snapshot(model):
 
 
 def environment(**more):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "recipes")])
     return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths, **more}
 
 

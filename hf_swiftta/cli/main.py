@@ -225,13 +225,11 @@ def _push(args: argparse.Namespace) -> int:
 
 def _demo(args: argparse.Namespace) -> int:
     try:
-        from ..benchmark import demo
+        from . import demo
 
         demo.run(args.images, args.output)
     except ImportError as error:
-        raise ValueError(
-            f"The demo needs the `recipes` extra, and on a headless machine opencv-python-headless: {error}"
-        ) from error
+        raise ValueError(f"The demo needs the `recipes` extra: {error}") from error
     return 0
 
 

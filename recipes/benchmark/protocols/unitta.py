@@ -1,0 +1,251 @@
+"""The UniTTA benchmark for classifiers: the flags and the jobs that its recipes share."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from accelerate.utils import gather_object
+from PIL import Image
+from tqdm import tqdm
+
+from hf_swiftta.arguments import positive, share
+from hf_swiftta.config import SwiTTAConfig
+from hf_swiftta.hub import disk, folder
+from hf_swiftta.serving import server_of
+from hf_swiftta.wrapper import SwiTTAWrapper
+
+from .. import launch, methods
+from ..costs import Yardstick
+from ..datasets.chains import GROUPS, SETTINGS, Factors
+from ..datasets.corpus import Photos
+from ..datasets.corruptions import EXTRA, STANDARD, UNITTA_ORDER
+from ..datasets.photo_stream import Stream
+from ..methods.ours import head_start
+from ..reports.classification import publish
+from ..runner import Runner
+from ..scoring.classification import Outcome, Trace, traces
+
+MOST_SAMPLES = 10_000_000
+_TRACE = "trace.safetensors"
+
+
+def add_corruption_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "in the continual order (default: UniTTA's order of the 15)"
+    add("--corruptions", nargs="+", choices=(*STANDARD, *EXTRA), default=UNITTA_ORDER, metavar="NAME", help=about)
+    add("--severity", type=int, choices=range(1, 6), default=5)
+
+
+def corruptions_title(args: argparse.Namespace) -> str:
+    data = f"the files of {args.data}" if args.data else "photos corrupted on the fly (not ImageNet-C's files)"
+    return f"{data}: {len(set(args.corruptions))} corruptions at severity {args.severity}"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "class setting, then domain setting, such as n1-nu; or the groups paper and all (default: i1-i1)"
+    add("--settings", nargs="+", choices=(*SETTINGS, *GROUPS), default=["i1-i1"], metavar="NAME", help=about)
+    add("--samples", type=positive, help="a stream's length (default: UniTTA's on a published set, or one domain's)")
+    add("--batch-size", type=positive, default=16, help="default: 16; the paper has 64")
+    add("--seeds", nargs="+", type=int, default=[0])
+    for factor in fields(Factors):
+        add(f"--{factor.name.replace('_', '-')}", type=float, default=factor.default, help="default: %(default)s")
+    add("--window", nargs="+", type=positive, help="the paper's CFA with these window sizes, in place of the filter")
+    add("--clean-share", type=share, default=0.0, help="of the stream, left clean")
+    add("--noise-share", type=share, default=0.0, help="of the stream, replaced by pure noise and not scored")
+    add("--clean-after", type=positive, default=0, metavar="N", help="then score N clean photos, apart from the rest")
+    launch.add_timing_flag(parser, 8)
+    add("--output", type=Path, help="a folder for the report, plots, results.json, finished jobs and the bank")
+    add("--jobs", type=Path, help="a folder for finished jobs that several runs share (default: in --output)")
+    names = [*(name for name in methods.BASELINES if name != "cotta"), *methods.REFINERS, *methods.OURS]
+    launch.add_common_flags(parser, names, own_methods=True)
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    args = parser.parse_args()
+    if args.resume and not args.output:
+        parser.error("--resume needs --output")
+    if min(args.seeds) < 0:
+        parser.error("--seeds cannot be negative")
+    if args.clean_share + args.noise_share >= 1:
+        parser.error("--clean-share and --noise-share leave no corrupted images")
+    if (args.samples or 0) + args.clean_after > MOST_SAMPLES:
+        parser.error(f"a stream has at most {MOST_SAMPLES:,} images")
+    args.settings = list(dict.fromkeys(setting for name in args.settings for setting in GROUPS.get(name, [name])))
+    for name in vars(args).keys() & {"seeds", "corruptions"}:
+        setattr(args, name, list(dict.fromkeys(getattr(args, name))))
+    return args
+
+
+def streams(
+    args: argparse.Namespace,
+    photos: Callable[[str], tuple[Mapping[str, Photos], Photos | None]],
+    quota: Callable[[str], int] | None = None,
+) -> list[Stream]:
+    """`photos` gives a setting's corrupted photos by domain, and its clean ones if there are any.
+
+    For a published set, `quota` gives the images at which UniTTA's commonest cell of a domain and a class is full.
+    """
+    factors, made = Factors(*(getattr(args, factor.name) for factor in fields(Factors))), []
+    for setting, seed in itertools.product(args.settings, args.seeds):
+        domains, clean = photos(setting)
+        if clean is None and (args.clean_share or args.clean_after):
+            raise ValueError("--clean-share and --clean-after need labelled clean photos. Name them with --clean.")
+        largest = max((own.labels for own in domains.values()), key=len)
+        length = args.samples or len(largest)
+        if quota and not args.samples:
+            length = factors.length(setting, len(domains), len(set(largest.tolist())), quota(setting), seed)
+        extras = (clean, args.clean_share, args.noise_share, args.clean_after)
+        made.append(Stream(domains, setting, length, seed, factors, *extras))
+    return made
+
+
+@dataclass(frozen=True)
+class Job:
+    """One method, with one choice of its settings, on one stream."""
+
+    title: str
+    method: str
+    settings: Mapping[str, Any]
+    stream: Stream
+    name: str  # of its folder
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model under test."""
+
+    name: str
+    load: Callable[[SwiTTAConfig], SwiTTAWrapper]  # a fresh copy, on the CPU
+    clean: Callable[[], Iterable[Image.Image]] | None  # what to calibrate on, if the user named any
+    clean_name: str | None
+
+
+class Benchmark:
+    """Everything that can be refused is refused on building it, before the first image."""
+
+    def __init__(self, args: argparse.Namespace, subject: Subject, streams: Sequence[Stream], data: str) -> None:
+        self.args, self.subject, self.data, self.accelerator = args, subject, data, launch.accelerator()
+        self.banked = launch.bank_method(args)
+        base = subject.load(SwiTTAConfig())
+        channels = server_of(base).engine.network.channels
+        self.runner = Runner(base.image_processor, args.batch_size, self.accelerator.device, channels)
+        self.base = base if base.is_calibrated or subject.clean else None
+        self.variants = list(self._variants(base))
+        # A calibration empties a bank.
+        self.notes = head_start(base) if methods.OURS.keys() & set(args.methods) and subject.clean is None else []
+        for _, method, settings in self.variants:
+            if methods.calibrates(method) and subject.clean is None:
+                raise ValueError(f"{method} needs clean photos to calibrate on. Name some with --source.")
+            if method in methods.OURS and subject.clean is None:
+                if not subject.load(SwiTTAConfig(**settings)).is_calibrated:
+                    raise ValueError(f"No calibration ships for {subject.name}. Name clean photos with --source.")
+            elif method not in methods.OURS and method != "source":
+                methods.build(method, settings, 0, subject.load)
+        self.jobs = [self._job(*variant, stream) for stream in streams for variant in self.variants]
+
+    def _variants(self, base: SwiTTAWrapper) -> list[tuple[str, str, dict[str, Any]]]:
+        chosen, variants = launch.method_fields(self.args), list[tuple[str, str, dict[str, Any]]]()
+        for method, own in chosen.items():
+            if self.args.window and method in ("cfa", "swiftta", "swiftta-paper"):
+                own = {"cfa": "window", "cfa_window": self.args.window, **own}
+            variants += methods.variants(method, own, base, self.args.batch_size)
+        return variants
+
+    def _job(self, title: str, method: str, settings: Mapping[str, Any], stream: Stream) -> Job:
+        args = self.args
+        pass_ = (self.subject.name, args.batch_size, self.accelerator.mixed_precision, args.attention)
+        own: object = self.subject.clean_name if method in methods.OURS or methods.calibrates(method) else None
+        if ".py:" in method:
+            own = (own, Path(method.rpartition(":")[0]).read_bytes())
+        name = launch.job_name(method.rpartition(":")[2], pass_, stream.identity, settings, own)
+        return Job(title, method, settings, stream, name)
+
+    def _load(self, config: SwiTTAConfig) -> SwiTTAWrapper:
+        wrapper = self.subject.load(config).to(self.accelerator.device)
+        if self.args.attention:
+            wrapper.model.set_attn_implementation(self.args.attention)
+        return wrapper
+
+    @cached_property
+    def _plain(self) -> methods.Source:
+        return methods.Source.bare(self._load(SwiTTAConfig()).model)
+
+    def run(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            place, accelerator = self.args.jobs or Path(self.args.output or scratch, "jobs"), self.accelerator
+            # A job's owner does not depend on what is finished, so machines need share no disk.
+            leaders = sorted((job for job in self.jobs if job.method not in methods.REFINERS), key=lambda j: j.title)
+            passes = [
+                [leader, *(j for j in self.jobs if j.stream is leader.stream and j.method in methods.REFINERS)]
+                if leader.method == "source"
+                else [leader]
+                for leader in leaders[accelerator.process_index :: accelerator.num_processes]
+            ]
+            due = [
+                jobs
+                for jobs in passes
+                if not (self.args.resume and all((place / job.name / _TRACE).exists() for job in jobs))
+            ]
+            total = sum(jobs[0].stream.length + jobs[0].stream.clean_after for jobs in due)
+            with tqdm(total=total, unit="image", position=accelerator.local_process_index) as progress:
+                for jobs in due:
+                    self._pass(jobs, place, progress)
+            kept = next((job for job in self.jobs if job.method == self.banked), None)
+            done = [
+                (job.name, _read(place / job.name), folder.read(place / job.name) if job is kept else None)
+                for job in itertools.chain(*passes)
+            ]
+        done = gather_object(done)
+        if accelerator.is_main_process:
+            self._report({name: trace for name, trace, _ in done}, next((bank for *_, bank in done if bank), None))
+        accelerator.end_training()
+
+    def _pass(self, jobs: Sequence[Job], place: Path, progress: tqdm) -> None:
+        leader, stream = jobs[0], jobs[0].stream
+        progress.set_description(f"{leader.title}, {stream.setting}, seed {stream.seed}")
+        method, *others = (methods.build(job.method, job.settings, stream.seed, self._load) for job in jobs)
+        refiners = {job.name: refiner for job, refiner in zip(jobs[1:], others, strict=True)}
+        with self.accelerator.autocast():
+            if isinstance(method, methods.SwiTTA) and self.subject.clean:
+                method.wrapper.calibrate(self.subject.clean(), reset=True)
+            elif hasattr(method, "calibrate") and self.subject.clean:
+                method.calibrate(self.runner.pixels(self.subject.clean()))
+            for refiner in others:
+                if isinstance(refiner, methods.Recentre) and self.subject.clean:
+                    clean = self.runner.run(method, self.subject.clean())
+                    refiner.calibrate(torch.cat([batch.logits for batch in clean]))
+            plain = None if leader.method == "source" else Yardstick(self._plain, self.args.time_every)
+            batches = self.runner.run(method, stream.images(), progress, plain)
+            own, refined = traces(method, refiners, batches, stream.length + stream.clean_after, plain)
+        for name, trace in {**refined, leader.name: own}.items():
+            (place / name).mkdir(parents=True, exist_ok=True)
+            if isinstance(method, methods.SwiTTA):
+                method.save(place / name)
+            disk.write_atomically(place / name / _TRACE, safetensors.torch.save(trace))
+
+    def _report(self, done: Mapping[str, Trace], bank: Any) -> None:
+        args, outcomes = self.args, []
+        for stream, jobs in itertools.groupby(self.jobs, key=lambda job: job.stream):
+            order = stream.order()
+            for job in jobs:
+                outcomes.append(Outcome(job.title, stream.setting, stream.seed, order, done[job.name], job.settings))
+        space = None
+        if self.base is not None:
+            if self.subject.clean:
+                self.base.calibrate(self.subject.clean(), reset=True)
+            space = server_of(self.base).keeper.state.calibrated().space
+        publish(args, self.accelerator, self.subject.name, self.data, self.notes, outcomes, space, bank)
+
+
+def _read(job_folder: Path) -> Trace:
+    return safetensors.torch.load((job_folder / _TRACE).read_bytes())

@@ -1,0 +1,220 @@
+"""The studies of `recipes/studies.py`. Each returns a Markdown report. Corruptions have severity 5."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from hf_swiftta import cfa
+from hf_swiftta.config import SwiTTAConfig
+from hf_swiftta.engine import Engine
+from hf_swiftta.hub.card import table
+from hf_swiftta.presets import resolve
+from hf_swiftta.routing.router import Domains, Views
+from hf_swiftta.serving import server_of
+from hf_swiftta.source import Calibration
+from hf_swiftta.wrapper import SwiTTAWrapper
+
+from ..datasets.corpus import Photos
+from ..datasets.corruptions import CLEAN, STANDARD
+from ..datasets.photo_stream import NOISE, UNLABELLED, Stream, pure_noise
+from ..runner import Batch, Runner
+from ..scoring.metrics import purity
+from .faults import BROKEN_FEEDS, DAMAGES
+
+ROUTED_PHOTOS = 100  # a domain
+RECURRING = ("gaussian_noise", "snow", "contrast")
+VISIT, CLEAN_SPELL, ONE_CLASS, FAULT, STRETCH = 380, 300, 500, 240, 500
+BEFORE_FAULTS, BROKEN_FRAMES, NOTICE_WITHIN = 96, 48, 208
+DRIFT_STEP, OLD_AGE = 160, 1_000_000
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: SwiTTAWrapper
+    photos: Photos
+    runs: Photos  # many photos a class
+    cache: Path
+    seed: int
+
+    def under(self, corruption: str, photos: Photos | None = None) -> Photos:
+        return (photos or self.photos).corrupted(corruption, 5, self.cache)
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.model.image_processor, 16, self.model.device)
+
+    def run(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> Iterator[Batch]:
+        return self.runner.run(model or self.model, _counted(images))
+
+    def classes(self, images: Iterable[Image.Image], model: SwiTTAWrapper | None = None) -> np.ndarray:
+        return torch.cat([batch.logits.argmax(1).cpu() for batch in self.run(images, model)]).numpy()
+
+    def unadapted(self, images: Iterable[Image.Image]) -> np.ndarray:
+        with self.model.disabled():
+            return self.classes(images)
+
+    def deck(self, count: int) -> np.ndarray:
+        return np.resize(np.random.default_rng(self.seed).permutation(len(self.photos.labels)), count)
+
+
+def _counted(images: Iterable[Image.Image]) -> Iterable[Image.Image]:
+    return tqdm(images, unit="image", leave=False)
+
+
+def _seen(engine: Engine, calibration: Calibration, pixels: Tensor) -> tuple[Any, ...]:
+    """What a router is shown of a batch, then the base model's top scores."""
+    frames = engine.frames(calibration, {"pixel_values": pixels})
+    descriptors = engine.describer(frames.inputs)
+    scores = engine.task.run(frames.inputs)["logits"].float().softmax(1).amax(1).tolist()
+    return descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted, scores
+
+
+def router(bench: Bench) -> str:
+    own, calibration = server_of(bench.model).engine, server_of(bench.model).keeper.state.calibrated()
+    names = (*STANDARD, CLEAN)
+    stream = Stream({name: bench.under(name) for name in names}, "i1-11", ROUTED_PHOTOS * len(names), bench.seed)
+    domains, rng, lines = stream.order().domains, np.random.default_rng(bench.seed), []
+    orders = {"continual": np.arange(len(domains)), **{f"mixed {n}": rng.permutation(len(domains)) for n in (1, 2, 3)}}
+    for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
+        engine = own.under(resolve(config, own.task, own.targets))
+        with torch.no_grad():
+            seen = [_seen(engine, calibration, pixels) for pixels in bench.runner.pixels(_counted(stream.images()))]
+        columns = [[row for batch in column for row in batch] for column in zip(*seen, strict=True)]
+        for name, order in orders.items():
+            known, ids, founded = Domains.empty(engine.point_width), list[int](), 0
+            for rows in np.array_split(order, len(order) // own.task.batch_size):
+                descriptors, outlines, *flags, scores = ([column[row] for row in rows] for column in columns)
+                views = Views(torch.stack(descriptors), torch.stack(outlines), *flags)
+                with torch.autocast("cpu", enabled=False):
+                    routing = engine.router(calibration).route(known, views, learn=True).scored(scores)
+                known, ids, founded = routing.domains, ids + routing.ids, founded + len(routing.spawns)
+            untouched = (np.array(ids)[domains[order] == CLEAN] == 0).mean()
+            counts = (len(known.ids) - 1, founded)
+            pure = purity(ids, domains[order])
+            lines.append([config.preset, name, f"{pure:.2f}", *counts, f"{untouched:.0%}"])
+    return table(["Preset", "Order", "Purity", "Experts", "Ever founded", "Clean left unadapted"], lines)
+
+
+def rare(bench: Bench) -> str:
+    """Each class in turn fills 98% of a stream of clean photos; every 50th frame is of another class."""
+    labels = torch.from_numpy(bench.photos.labels)
+    outputs = [batch.output for batch in bench.run(map(bench.photos.image, range(len(labels))))]
+    logits = torch.cat([out.frame_logits for out in outputs]).float().cpu()
+    right, sure = logits.argmax(1) == labels, logits.softmax(1).amax(1) > 0.9
+    rng, streams = np.random.default_rng(bench.seed), []
+    for label in labels.unique():
+        order = rng.choice(np.flatnonzero(labels == label), 2500)
+        order[49::50] = rng.choice(np.flatnonzero(labels != label), 50)
+        streams.append(torch.from_numpy(order))
+    events, lines = torch.cat([order[49::50] for order in streams]), []
+    for kind, protect in (("filter", 0.9), ("filter", 0.5), ("filter", 1.0), ("window", 1.0)):
+        aggregate = cfa.aggregator(replace(server_of(bench.model).engine.settings, cfa=kind, cfa_protect=protect))
+        assert aggregate is not None
+        with torch.autocast("cpu", enabled=False):
+            smoothed = [torch.stack(aggregate({}, logits[order].unbind(), ["a"] * len(order))[0]) for order in streams]
+        kept = torch.cat([rows[49::50] for rows in smoothed]).argmax(1) == labels[events]
+        groups = (right[events] & sure[events], right[events] & ~sure[events])
+        lines.append([kind, protect, *(f"{int(kept[group].sum())} of {int(group.sum())}" for group in groups)])
+    adapted = torch.cat([out.expert_ids for out in outputs]).bool().float().mean()
+    note = f"Photos that an expert served, in one pass sorted by class: {adapted:.1%}"
+    header = ["CFA", "cfa_protect", "Still right: score over 0.9", "Still right: lower score"]
+    return f"{table(header, lines)}\n\n{note}"
+
+
+def soak(bench: Bench) -> str:
+    """Every visit to a domain shows the same photos in a new order, so that visits can be compared."""
+    rng, (first, second, _) = np.random.default_rng(bench.seed), RECURRING
+    size = bench.photos.image(0).size
+    noise = Photos(np.full(FAULT, UNLABELLED), lambda index: pure_noise(size, np.random.default_rng(index)), NOISE)
+    members = np.flatnonzero(bench.runs.labels == rng.choice(bench.runs.labels))
+    visits = [(name, bench.under(name), bench.deck(VISIT)) for name in RECURRING]
+    clean = (CLEAN, bench.photos, bench.deck(CLEAN_SPELL))
+    one_class = (f"one class, {second}", bench.under(second, bench.runs), np.resize(members, ONE_CLASS))
+    frozen = (f"frozen camera, {first}", bench.under(first), bench.deck(1).repeat(FAULT))
+    spells = [clean, *visits, one_class, *visits, frozen, (NOISE, noise, np.arange(FAULT)), clean, *visits]
+
+    known: dict[tuple[str, int], int] = {}
+    lines, excess = [], []
+    for name, photos, deck in spells:
+        order = rng.permutation(deck).tolist()
+        said, labels = bench.classes(map(photos.image, order)), photos.labels[order]
+        errors = ["-", "-"]
+        if name != NOISE:
+            if new := [index for index in set(order) if (name, index) not in known]:
+                known |= zip(((name, i) for i in new), bench.unadapted(map(photos.image, new)), strict=True)
+            before, after = 100.0 * ([known[name, index] for index in order] != labels), 100.0 * (said != labels)
+            excess.append(after - before)
+            errors = [f"{before.mean():.1f}", f"{after.mean():.1f}"]
+        experts = bench.model.experts
+        counts = (len(experts), sum(e.settled for e in experts), sum(e.rollbacks for e in experts))
+        lines.append([name, len(order), *errors, *counts])
+    worst = np.convolve(np.concatenate(excess), np.ones(STRETCH) / STRETCH, "valid").max()
+    header = ["Spell", "Frames", "Unadapted error (%)", "Adapted", "Experts", "Settled", "Rollbacks"]
+    return f"{table(header, lines)}\n\nThe worst stretch of {STRETCH} labelled frames, less unadapted: {worst:+.1f}"
+
+
+def faults(bench: Bench) -> str:
+    """A model learns one corruption. Then its feed breaks in several ways, and at last its expert does."""
+    model, photos, rng = bench.model, bench.under("gaussian_noise"), np.random.default_rng(bench.seed)
+    taught, later = np.split(bench.deck(BEFORE_FAULTS + NOTICE_WITHIN), [BEFORE_FAULTS])
+    bench.classes(map(photos.image, taught))
+    rows: list[list[object]] = []
+    for name, frame in BROKEN_FEEDS.items():
+        before = model.experts
+        bench.classes(frame(photos.image(later[0]), rng) for _ in range(BROKEN_FRAMES))
+        learnt = sum(expert.images for expert in model.experts) - sum(expert.images for expert in before)
+        rows.append([name, f"experts founded: {len(model.experts) - len(before)}; frames learnt from: {learnt}"])
+
+    expert_id, healthy = max(model.experts, key=lambda expert: expert.images).id, server_of(model).keeper.state
+    for name, damage in DAMAGES.items():
+        expert = damage(healthy.bank.get(expert_id), torch.Generator().manual_seed(bench.seed))
+        state = replace(healthy, bank=healthy.bank.with_expert(expert_id, expert))
+        server_of(model).keeper.commit(lambda _, state=state: state)  # type: ignore[misc]
+        outcome, seen = f"not withdrawn in {len(later)} frames", 0
+        for batch in bench.run(map(photos.image, later)):
+            seen += len(batch)
+            if fault := server_of(model).keeper.state.bank.get(expert_id).standing.fault:
+                outcome = f"withdrawn after {seen} frames, as {fault}"
+                break
+        rows.append([name, outcome])
+    return table(["Fault", "Outcome"], rows)
+
+
+def drift(bench: Bench) -> str:
+    """One expert learns defocus_blur and is aged. Then the blur fades into low contrast, and stays there.
+
+    The router is off, or it would found a new expert.
+    """
+    base, start, end = bench.model, bench.under("defocus_blur"), bench.under("contrast")
+    model = SwiTTAWrapper(base.model, SwiTTAConfig(router="single", cfa="off"), image_processor=base.image_processor)
+    server_of(model).keeper.commit(lambda state: replace(state, calibration=server_of(base).keeper.state.calibration))
+    young, fading, last = np.split(bench.deck(5 * DRIFT_STEP), [DRIFT_STEP, 4 * DRIFT_STEP])
+    bench.classes(map(start.image, young), model)
+    ((expert_id, expert),) = server_of(model).keeper.state.bank.experts.items()
+    course = replace(expert.course, age=OLD_AGE, stale=OLD_AGE, level=expert.gap or 0, best=expert.gap, settled=True)
+    server_of(model).change_bank(
+        lambda bank: bank.with_expert(expert_id, replace(expert, images=OLD_AGE, course=course))
+    )
+    aged = copy.deepcopy(model)
+    aged.mode = "frozen"
+
+    frames = (Image.blend(start.image(i), end.image(i), step / len(fading)) for step, i in enumerate(fading))
+    bench.classes(frames, model)
+    answers = {
+        "unadapted": bench.unadapted(map(end.image, last)),
+        "the aged expert, frozen": bench.classes(map(end.image, last), aged),
+        "the aged expert, left on": bench.classes(map(end.image, last), model),
+    }
+    rows = [[name, f"{100 * (said != end.labels[last]).mean():.1f}"] for name, said in answers.items()]
+    steps = f"Steps since it was aged: {model.experts[0].steps - expert.steps}"
+    return f"{table(['', f'Error (%) on {len(last)} photos after the drift'], rows)}\n\n{steps}"

@@ -1,0 +1,150 @@
+"""The cases that `recipes/speed.py` times.
+
+Time does not depend on what an image shows. So a domain is a pattern of stripes, which is shown until the router has
+founded its expert. Every call checks that it did the work that it stands for.
+"""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_swiftta.config import SwiTTAConfig
+from hf_swiftta.experts.bank import Bank
+from hf_swiftta.serving import server_of
+from hf_swiftta.state import State
+from hf_swiftta.tasks import CLASSIFICATION
+from hf_swiftta.wrapper import SwiTTAWrapper
+
+from ..methods.ours import Source
+from ..methods.tent import Tent
+
+#: The number is how many experts the bank holds. A batch's images are spread over all of them.
+CASES = ("tent", "learning-1", "learning-32", "settled-32", "frozen-1", "frozen-32")
+ONNX_CASES = ("onnx-plain", "onnx-32")
+MOST_EXPERTS, MOST_PATTERNS, MOST_SCENES = 32, 512, 12
+
+
+class Workloads:
+    def __init__(self, base: SwiTTAWrapper, size: tuple[int, int], checkpointing: bool = False) -> None:
+        self.base, self.size, self.generator, self.shown = base, size, torch.Generator().manual_seed(0), 0
+        engine = server_of(base).engine
+        self.checkpointing = True if checkpointing and engine.targets.blocks(engine.network) else None
+        if not base.is_calibrated:
+            base.calibrate(self._images(torch.zeros(1, 3, *size)) for _ in range(engine.task.advised_images))
+        self.patterns: list[Tensor] = []
+        self.states = [server_of(base).keeper.state]  # with no expert, with one, and so on
+        self.founder = self._wrapper(self.states[0], budget=1)
+        self._calls: dict[str, Callable[[Tensor], Tensor]] = {}
+
+    def _images(self, patterns: Tensor) -> Tensor:
+        # Each is a scene of its own, with too much contrast for the exposure and too much structure for noise.
+        coarse = torch.randn(len(patterns), 1, 16, 16, generator=self.generator)
+        scene = 0.8 * torch.nn.functional.interpolate(coarse, self.size, mode="bilinear")
+        return (scene + patterns + 0.05 * torch.randn(patterns.shape, generator=self.generator)).to(self.base.device)
+
+    def _stripes(self) -> Tensor:
+        """Of any direction, width and colour, but of nearly even brightness, or their images would be one scene."""
+        (turn, width), colour = torch.rand(2, generator=self.generator), torch.randn(3, 1, 1, generator=self.generator)
+        down, across = torch.arange(self.size[0])[:, None], torch.arange(self.size[1])
+        places = down * (torch.pi * turn).sin() + across * (torch.pi * turn).cos()
+        colour -= 0.8 * colour.mean()
+        return 1.5 * colour / colour.norm() * (2.5 * places / 6**width).sin()
+
+    def _wrapper(self, state: State, **fields: Any) -> SwiTTAWrapper:
+        model = SwiTTAWrapper(self.base.model, SwiTTAConfig(**fields), image_processor=self.base.image_processor)
+        server_of(model).keeper.commit(lambda _: state)
+        return model
+
+    def _learnt(self, experts: int) -> State:
+        """Stripes that the router takes for some that it knows are passed over."""
+        model, server = self.founder, server_of(self.founder)
+        for _ in range(MOST_PATTERNS):
+            if len(self.patterns) >= experts:
+                return self.states[experts]
+            server.keeper.commit(lambda _: self.states[-1])
+            if not self._novel(self._images((pattern := self._stripes())[None])):
+                continue
+            for _ in range(MOST_SCENES):
+                served = int(model(self._images(pattern[None])).expert_ids)
+                if len(model.experts) == len(self.states) and served == model.experts[-1].id:
+                    self.patterns.append(pattern)
+                    self.states.append(server.keeper.state)
+                    break
+        raise ValueError(f"The router founded only {len(self.patterns)} experts on {MOST_PATTERNS} patterns.")
+
+    @torch.no_grad()
+    def _novel(self, pixels: Tensor) -> bool:
+        """By the router alone, which is quicker than a call."""
+        engine, state = server_of(self.founder).snapshot()
+        frames = engine.frames(state.calibrated(), {"pixel_values": pixels.to(self.base.dtype)})
+        plan = engine.plan(state.calibrated(), state.bank, frames, engine.describer(frames.inputs), learn=False)
+        return plan.routing.novel[0]
+
+    def batch(self, case: str, size: int) -> Tensor:
+        self.shown += size
+        self._learnt(count := _experts_of(case))
+        return self._images(torch.stack([self.patterns[(self.shown + row) % count] for row in range(size)]))
+
+    def case(self, name: str) -> Callable[[Tensor], Tensor]:
+        if name not in self._calls:
+            self._calls[name] = self._made(name)
+        return self._calls[name]
+
+    def _made(self, name: str) -> Callable[[Tensor], Tensor]:
+        if name == "plain":
+            return Source.bare(self.base.model)
+        if name == "tent":
+            dense = self.base.task != CLASSIFICATION
+            return Tent(copy.deepcopy(self.base.model), 1e-6, adam=dense, batch_statistics=not dense)
+        if name == "onnx-plain":
+            return self._under_onnx(name, Source.bare(self.base.model).model, ["logits"])
+        kind, state = name.partition("-")[0], self._learnt(_experts_of(name))
+        if kind == "onnx":
+            return self._under_onnx(name, self._wrapper(state).export_frozen(), ["logits", "expert_ids", "novel"])
+        # One learns from every frame. A settled one does all of that but the backward pass.
+        fields = {"settle_after": 0, "checkpointing": self.checkpointing} if kind == "learning" else {"budget": 1}
+        model = self._wrapper(state, **({} if server_of(self.base).engine.targets.statistics else fields))
+        model.mode = "frozen" if kind == "frozen" else "adapt"
+        server = server_of(model)
+
+        def call(pixels: Tensor) -> Tensor:
+            before = server.keeper.state.bank.experts
+            out, after = model(pixels), server.keeper.state.bank.experts
+            taught = sum(e.images for e in after.values()) - sum(e.images for e in before.values())
+            _check(name, bool(out.expert_ids.all()) and taught == (0 if kind == "frozen" else len(pixels)))
+            if kind != "frozen":  # The router forgets this batch, so that the number of experts stays.
+                server.change_bank(lambda _: Bank(state.bank.domains, {i: after.get(i, before[i]) for i in before}))
+            return out.logits
+
+        return call
+
+    def _under_onnx(self, name: str, model: nn.Module, outputs: list[str]) -> Callable[[Tensor], Tensor]:
+        from hf_swiftta.portable import onnx_file  # needs the `onnx` extra
+
+        with tempfile.TemporaryDirectory() as scratch:
+            onnx_file.convert(model.cpu(), self.batch(name, 2).cpu(), outputs, path := Path(scratch, "model.onnx"))
+            session = onnx_file.session_of(path, {})
+
+        def call(pixels: Tensor) -> Tensor:
+            logits, *routes = session.run(None, {"pixel_values": pixels.cpu().numpy()})
+            _check(name, not routes or routes[0].all())
+            return torch.from_numpy(logits)
+
+        return call
+
+
+def _check(name: str, reached: bool) -> None:
+    if not reached:
+        raise ValueError(f"{name}: not every image reached its expert, so the time would flatter it.")
+
+
+def _experts_of(case: str) -> int:
+    count = case.partition("-")[2]
+    return min(int(count), MOST_EXPERTS) if count.isdigit() else 1

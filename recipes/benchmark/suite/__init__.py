@@ -1,0 +1,1 @@
+"""The quick suite: many small shifted streams, under three class mixes, through two small models."""
