@@ -5,7 +5,7 @@ These names and the `swiftta` command are the public API. Every submodule is int
 
 from ._version import __version__ as __version__
 from .config import SwiTTAConfig
-from .experts.bank import ExpertSummary
+from .method.expert import ExpertSummary
 from .outputs import Classification, Detection, Segmentation, SwiTTAOutput
 from .wrapper import SwiTTAWrapper
 

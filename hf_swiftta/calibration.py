@@ -10,63 +10,56 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from . import exposure
+from . import frames
+from .corrections.base import Tensors
 from .engine import Engine
-from .experts import image_filter
-from .experts.learner import Tensors
-from .experts.standing import ANSWER, SCORE, SEVERAL, commonest
-from .exposure import Exposure
 from .hooks import Taps
 from .numerics import finite, full_precision
-from .routing import scenes
 from .source import Calibration
 from .statistics import MAX_RANK, SourceSpace
 from .tasks.base import Batch
+from .tasks.digest import ANSWER, SEVERAL, commonest
 
 MOST_BASIS_VALUES = 300_000  # in the router's whitening, which is most of a small bank
 # The mean of few scenes is itself uncertain, which no number of later ones cures. So the router's unit is this many
 # times longer, and a group must lie further out to be a domain. How far one frame may stray stays as it is.
 NARROW = 3
+ONE_SCENE = 1 / 3  # of a fixed camera's frames, at least, show one scene
 NEARLY_ALL = 0.8
+_OWN = ""
 OBJECTS, MOST_SIDE = 3, 0.6  # pasted into a made-up scene; an object's side, as a share of the frame's
 LIGHT = 0.6  # a made-up scene's contrast and brightness move by up to this, in the logarithm and in deviations
 
 
 @torch.no_grad()
-def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> Calibration:
-    """Measure clean batches. `ends`, (2, channels), is black and white as pixel values, if they are known."""
-    rows: dict[str, list[Tensor]] = defaultdict(list)
-    task, generator = engine.task, torch.Generator().manual_seed(0)
-    for inputs in (unpadded for batch in batches for unpadded in task.alone(batch)):
-        useful = ~scenes.blank(inputs["pixel_values"]).cpu()
-        for name, values in _survey(engine, inputs, generator).items():
-            rows[name].append((finite(values.cpu()) if values.numel() else values.cpu())[useful])
-    images = sum(map(len, rows["descriptor"]))
-    if images < task.fewest_images:
+def calibrate(engine: Engine, batches: Iterable[Batch], black_and_white: Tensor | None) -> Calibration:
+    """Measure clean batches. `black_and_white`, (2, channels), are pixel values, by default the extremes seen."""
+    task, measured = engine.task, _measured(engine, batches)
+    seen = measured.pop(_OWN, {})
+    if (images := len(seen.get("whole", ()))) < task.fewest_images:
         raise ValueError(
             f"Calibration needs at least {task.fewest_images} clean images that are not blank, "
             f"got {images}. {task.advised_images} or more are advised."
         )
-    seen = {name: torch.cat(values) for name, values in rows.items()}
-    with full_precision(seen["descriptor"]):
-        rank = min(MAX_RANK, MOST_BASIS_VALUES // engine.glance.width)
-        space = SourceSpace.fit(seen["glance"], rank)
-        if few_scenes := scenes.count(seen["outline"]) < min(images / 2, task.advised_images):
+    if black_and_white is None:
+        black, white = seen["extremes"][:, 0].amin(0), seen["extremes"][:, 1].amax(0)
+        black_and_white = torch.stack([black, torch.where(white == black, black + 1, white)])
+    with full_precision(seen["whole"]):
+        rank = min(MAX_RANK, MOST_BASIS_VALUES // engine.subsampled.width)
+        space = SourceSpace.fit(seen["subsampled"], rank)
+        if few_scenes := _from_a_fixed_camera(seen["thumbnail"]):
             wider = SourceSpace.fit(seen["other_scene"], rank)
             space = replace(wider, mean=space.mean, scale=wider.scale / NARROW, radius=wider.radius / NARROW**2)
         answer, share = commonest(seen["digest"][:, ANSWER])
         calibration = Calibration(
             images,
             space,
-            seen["descriptor"].double().mean(0).float(),
-            engine.learner.fit(seen),
+            seen["whole"].double().mean(0).float(),
+            {name: c.calibrate(measured[name], black_and_white) for name, c in engine.corrections.items()},
             few_scenes=few_scenes,
-            pictures=bool(seen["structure"].median() >= scenes.PICTURE),
-            score=float(seen["digest"][:, SCORE].mean()),
+            black_and_white=black_and_white,
+            pictures=bool(seen["structure"].median() >= frames.PICTURE),
             answer=answer if share >= NEARLY_ALL and answer != SEVERAL else None,
-            exposure=Exposure.fit(seen["sample"], ends, task.bears_fog),
-            head=seen["head"].mean(0) if "head" in seen else None,
-            spectrum=seen["spectrum"].mean(0) if "spectrum" in seen else None,
         )
     if images < task.advised_images:
         warnings.warn(
@@ -77,32 +70,41 @@ def calibrate(engine: Engine, batches: Iterable[Batch], ends: Tensor | None) -> 
     return calibration
 
 
-def _survey(engine: Engine, inputs: Batch, generator: torch.Generator) -> Tensors:
-    """Measurements with one row an image."""
+def _from_a_fixed_camera(thumbnails: Tensor) -> bool:
+    """Whether one scene is common, and frames repeat. Centred objects are alike too, but each is another picture."""
+    likeness = thumbnails @ thumbnails.T
+    views = (1 / (likeness > frames.UNCHANGED).sum(1).clamp_min(1)).mean()
+    return bool((likeness > frames.SAME_SCENE).float().mean(1).max() > ONE_SCENE and views < NEARLY_ALL)
+
+
+def _measured(engine: Engine, batches: Iterable[Batch]) -> dict[str, Tensors]:
+    """On the host, with one row for each image that is not blank: by correction, and the router's under `_OWN`."""
+    rows: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    generator = torch.Generator().manual_seed(0)
+    for inputs in (unpadded for batch in batches for unpadded in engine.task.alone(batch)):
+        useful = ~frames.blank(inputs["pixel_values"]).cpu()
+        for group, tensors in _observed(engine, inputs, generator).items():
+            own = rows[group]
+            for name, values in tensors.items():
+                own[name].append((finite(values) if group == _OWN else values).cpu()[useful])
+    return {group: {name: torch.cat(parts) for name, parts in own.items()} for group, own in rows.items()}
+
+
+def _observed(engine: Engine, inputs: Batch, generator: torch.Generator) -> dict[str, Tensors]:
     taps, pixels, descriptors = Taps(), inputs["pixel_values"], list[Tensor]()
     if point := engine.whole.point:
         point.tap(taps, lambda hidden: descriptors.append(engine.whole.describe(pixels, hidden)))
-    measure = engine.learner.survey(taps, len(pixels))
-    no_bias = torch.zeros(len(pixels), engine.head.shape[1], device=pixels.device)
-    read = engine.head.attach(taps, no_bias) if engine.network.head.has_slopes else None
+    readers = {name: correction.observe_clean(taps, inputs) for name, correction in engine.corrections.items()}
     with taps:
-        logits = engine.task.run(inputs)["logits"]
-    whole = descriptors[0] if descriptors else engine.whole(inputs)
-    glances = {"glance": whole if engine.glance is engine.whole else engine.glance(inputs)}
-    glances["other_scene"] = engine.glance({**inputs, "pixel_values": other_scenes(pixels, generator)})
+        logits = finite(engine.task.run(inputs)["logits"])
+    own = {"whole": descriptors[0] if descriptors else engine.whole(inputs)}
+    own["subsampled"] = own["whole"] if engine.subsampled is engine.whole else engine.subsampled(inputs)
+    own["other_scene"] = engine.subsampled({**inputs, "pixel_values": other_scenes(pixels, generator)})
     with full_precision(pixels):
-        outlines, structure = scenes.survey(pixels)
-        return {
-            "descriptor": whole,
-            **glances,
-            "outline": outlines,
-            "structure": structure[:, None],
-            "sample": exposure.sample(pixels),
-            "digest": engine.task.digest(logits),
-            **({"head": read(logits)} if read else {}),
-            **({"spectrum": image_filter.measured(pixels)} if engine.network.findings.form.boxes else {}),
-            **measure(logits),
-        }
+        thumbnails, structure = frames.thumbnails(pixels)
+        own |= {"thumbnail": thumbnails, "structure": structure[:, None], "digest": engine.task.digest(logits)}
+        own["extremes"] = torch.stack(pixels.float().flatten(2).aminmax(dim=2), dim=1)
+        return {_OWN: own, **{name: read(logits) for name, read in readers.items()}}
 
 
 def other_scenes(pixels: Tensor, generator: torch.Generator) -> Tensor:

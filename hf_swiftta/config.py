@@ -23,11 +23,10 @@ _Module = Annotated[str, Field(min_length=1, max_length=1000)]
 
 #: Fields that overrule what tracing finds. They stay None unless they are given.
 OVERRIDES = ("target_modules", "router_module", "head_module", "multi_label", "input_size")
+OPTIONAL = (*OVERRIDES, "class_shares")
 #: Fields that give a bank's tensors their shape or meaning. They are fixed once it has experts.
 STRUCTURAL = (
     "router",
-    "equaliser",
-    "layer_norms",
     "prompts",
     "delta_units",
     "optimizer",
@@ -52,6 +51,7 @@ class SwiTTAConfig:
     """
 
     preset: Literal["default", "paper"] = "default"
+    class_shares: Literal["even"] | dict[str | int, _Weight] | list[_Weight] | None = None
 
     router: Literal["groups", "paper", "single"] | None = None
     router_momentum: _Momentum | None = None
@@ -61,6 +61,7 @@ class SwiTTAConfig:
     exposure: bool | None = None
     recentre: bool | None = None
     equaliser: bool | None = None
+    norm_statistics: bool | None = None
     layer_norms: bool | None = None
     prompts: Annotated[int, Field(ge=0, le=256)] | None = None
     delta_units: Literal["relative", "plain"] | None = None
@@ -75,7 +76,7 @@ class SwiTTAConfig:
     learning_rate: _Positive | None = None
     gradient_momentum: _Momentum | None = None
     variance_momentum: _Momentum | None = None
-    schedule: Literal["age", "gap", "constant", "batch"] | None = None
+    schedule: Literal["age", "constant", "batch"] | None = None
     images_per_step: Annotated[int, Field(ge=1)] | None = None
     settle_after: Annotated[int, Field(ge=0)] | None = None
     budget: Annotated[float, Field(ge=1)] | None = None
@@ -90,7 +91,6 @@ class SwiTTAConfig:
     cfa: Literal["filter", "window", "off"] | None = None
     cfa_window: Annotated[int, Field(ge=1, le=1024)] | None = None
     cfa_protect: _Share | None = None
-    cfa_feedback: bool | None = None
     max_streams: Annotated[int, Field(ge=1, le=MAX_STREAMS)] | None = None
 
     target_modules: Annotated[list[_Module], Field(min_length=1, max_length=10_000), _Listed] | _Module | None = None
@@ -110,14 +110,16 @@ class Settings:
     """A `SwiTTAConfig` with nothing left open: what the parts read. The values are a ViT's defaults."""
 
     preset: str = "default"
+    class_shares: list[float] | None = None  # one for each class
     router: str = "groups"
     router_momentum: float = 0.98
-    separation: float = 0.1
+    separation: float = 0.2
     max_experts: int = 32
     exposure: bool = True
     recentre: bool = True
     equaliser: bool = True
-    layer_norms: bool = True
+    norm_statistics: bool = True
+    layer_norms: bool = False
     prompts: int = 0
     delta_units: str = "relative"
     align_blocks: bool = False
@@ -136,13 +138,12 @@ class Settings:
     guard: bool = True
     checkpointing: bool = False
     batch_norm: str = "blend"
-    test_share: float = 0.2
+    test_share: float = 0.5
     class_rate: float = 0.25
     common_share: float = 0.0
     cfa: str = "filter"
     cfa_window: int = 16
     cfa_protect: float = 0.9
-    cfa_feedback: bool = True
     max_streams: int = 256
     target_modules: list[str] | str | None = None
     router_module: str | None = None

@@ -1,70 +1,64 @@
-"""The pixel stage: what a batch's frames show, and their exposure."""
+"""What a frame shows, apart from its domain: a thumbnail, and whether it shows anything at all."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool2d, normalize
 
-from .devices import fetched
-from .exposure import Exposure
+from .devices import constant
 from .numerics import absurd, full_precision
-from .padding import pasted, windows
-from .routing import scenes
-from .tasks.base import Batch
+
+SIDE = 16  # of a thumbnail
+# Correlations of thumbnails. Unrelated photos have about 0.2 at best, and neighbours in a video over 0.9.
+SAME_SCENE, UNCHANGED = 0.5, 0.9
+NOISE, PICTURE = 0.5, 1.5  # `structure` is 0 for noise, give or take 0.1, and about 3 for a photo
+SMALLEST_SIDE = 128  # below it, noise cannot be told from a picture
 
 
-class Look(NamedTuple):
-    """What a look at some frames shows, with one row each, on their device."""
+def inspected(pixels: Tensor, pictures: bool) -> tuple[Tensor, Tensor]:
+    """Each frame's thumbnail, and whether it is empty: blank, of absurd values, or pure noise.
 
-    outlines: Tensor  # all zeros for an empty frame
-    empty: Tensor  # blank, pure noise, or of absurd values
-    strength: Tensor  # of the exposure that they need
-    lifted: Tensor  # whether that is most of it
-
-    @classmethod
-    def at(cls, pixels: Tensor, exposure: Exposure | None, pictures: bool) -> Look:
-        """`pictures` says whether clean images can be told from noise."""
-        with full_precision(pixels):
-            outlines, structure = scenes.survey(pixels)
-            empty = scenes.blank(pixels) | absurd(pixels)
-            empty = empty | (structure < scenes.STATIC) if pictures else empty
-            strength = torch.zeros_like(structure) if exposure is None else exposure.strength(pixels)
-            outlines = outlines.masked_fill(empty[:, None], 0)
-            return cls(outlines, empty, strength.masked_fill(empty, 0), (strength > 0.5) & ~empty)
-
-    def exposed(self, pixels: Tensor, exposure: Exposure | None, on_host: Tensor | None = None) -> Tensor:
-        with full_precision(pixels):
-            return pixels if exposure is None else exposure(pixels, self.strength, on_host)
+    `pictures` says whether clean images can be told from noise. An empty frame's thumbnail is all zeros.
+    """
+    thumbnail, structure = thumbnails(pixels)
+    empty = blank(pixels) | absurd(pixels)
+    empty = empty | (structure < NOISE) if pictures else empty
+    return thumbnail.masked_fill(empty[:, None], 0), empty
 
 
-@dataclass(frozen=True)
-class Frames:
-    """A batch, as the pixel stage leaves it for the router on the host."""
+def thumbnails(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's thumbnail, (images, SIDE ** 2), and its structure, (images,).
 
-    inputs: Batch
-    outlines: Tensor
-    empty: list[bool]
-    cut_short: list[bool]
-    lifted: list[bool]
+    A thumbnail is grey, less its local mean, and of unit length. Exposure, noise and blur hardly move it.
+    Structure is the log of how much more brightness varies between the thumbnail's cells than within them.
+    """
+    fine = pooled(pixels.float().mean(1, keepdim=True), 2 * SIDE)
+    coarse = avg_pool2d(fine, 2)
+    edges = coarse - avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False)
+    between = coarse.flatten(1).var(1, correction=0)
+    within = (fine.flatten(1).var(1, correction=0) - between) / 3
+    structure = (between.clamp_min(1e-12) / within.clamp_min(1e-12)).log()
+    if min(pixels.shape[2:]) < SMALLEST_SIDE:
+        structure = torch.full_like(structure, PICTURE)
+    return normalize(edges.flatten(1), dim=1), structure
 
-    @classmethod
-    def of(cls, inputs: Batch, exposure: Exposure | None, pictures: bool) -> Frames:
-        pixels, parts, seen = inputs["pixel_values"], [], []
-        exposure = exposure and exposure.to(pixels.device)
-        for window in windows(inputs):
-            look = Look.at(own := pixels[window], exposure, pictures)
-            seen.append(fetched(look.outlines, look.empty, scenes.cut_short(own), look.lifted, look.strength))
-            parts.append((window, look.exposed(own, exposure, seen[-1][-1])))
-        outlines, *flags, _ = map(torch.cat, zip(*seen, strict=True))
-        return cls({**inputs, "pixel_values": pasted(pixels, parts)}, outlines, *(f.bool().tolist() for f in flags))
 
-    @property
-    def pixels(self) -> Tensor:
-        return self.inputs["pixel_values"]
+def pooled(maps: Tensor, side: int) -> Tensor:
+    """Adaptive average pooling to `side` x `side`. ONNX has no such pooling, and MPS only for sizes that divide."""
+    down, across = _cells(maps, maps.shape[2], side), _cells(maps, maps.shape[3], side)
+    with full_precision(maps):
+        return (maps @ across.T).mT.matmul(down.T).mT.contiguous()
 
-    @property
-    def padded(self) -> bool:
-        return "pixel_mask" in self.inputs
+
+@constant
+def _cells(device: torch.device, length: int, side: int) -> Tensor:
+    """The pooling along one axis, as a matrix: (side, length)."""
+    cells, places = torch.arange(side, device=device)[:, None], torch.arange(length, device=device)
+    inside = (((places + 1) * side > cells * length) & (places * side < (cells + 1) * length)).float()
+    return inside / inside.sum(1, keepdim=True)
+
+
+def blank(pixels: Tensor) -> Tensor:
+    """Which images are a single flat colour."""
+    return (pixels.amin((2, 3)) == pixels.amax((2, 3))).all(1)

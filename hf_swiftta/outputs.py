@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -11,6 +11,12 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from .palette import boxed
+
+
+class Route(NamedTuple):
+    expert_id: int  # that served the frame
+    novel: bool
+    domain: int  # the expert of its domain, which may be withdrawn
 
 
 @dataclass
@@ -73,7 +79,10 @@ class Classification(_Placed):
 
 @dataclass(frozen=True, eq=False)
 class Segmentation(_Placed):
-    """A segmenter's answer for one image. `mask` holds class ids, (height, width) of the upright image."""
+    """A segmenter's answer for one image. `mask` holds class ids, (height, width) of the upright image.
+
+    Where the model saw nothing, as outside a crop, it holds 255, or 65,535 with more than 255 classes.
+    """
 
     mask: np.ndarray[Any, Any]
     expert_id: int

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .config import OVERRIDES, Settings, SwiTTAConfig
+from .config import OPTIONAL, Settings, SwiTTAConfig
 from .models.targets import Targets
 from .tasks import Task
 
@@ -20,6 +21,7 @@ _PAPER: Fields = {
     "exposure": False,
     "recentre": False,
     "equaliser": False,
+    "layer_norms": True,
     "delta_units": "plain",
     "class_term": False,
     "statistics_momentum": 0.99,
@@ -28,7 +30,6 @@ _PAPER: Fields = {
     "guard": False,
     "cfa": "window",
     "cfa_protect": 1.0,
-    "cfa_feedback": False,
 }
 _PAPER_VIT: Fields = {
     "prompts": 8,
@@ -46,8 +47,8 @@ _OF_GRADIENTS = (
     *("delta_units", "alignment_weight", "entropy_weight", "optimizer", "learning_rate", "gradient_momentum"),
     *("variance_momentum", "schedule", "settle_after", "checkpointing"),
 )
-_OF_STATISTICS = ("batch_norm", "test_share", "class_rate", "common_share")
-_OF_CFA = ("cfa_window", "cfa_protect", "cfa_feedback")
+_OF_STATISTICS = ("batch_norm", "class_rate", "common_share")
+_OF_CFA = ("cfa_window", "cfa_protect")
 
 
 def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
@@ -56,13 +57,15 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     given = {name: value for name, value in fields.items() if value is not None}
     if fault := unsuited(given, task, targets):
         raise ValueError(fault)
+    if config.class_shares is not None:
+        given["class_shares"] = _listed(config.class_shares, task.classes)
     impossible = {name: off for name, off, _ in _impossible(task, targets)}
     preset = _preset(config.preset, task, targets) | impossible
     blocks = given.get("align_blocks", "align_blocks" not in impossible and not given.get("class_term"))
     if config.preset == "paper" and blocks:
         preset |= _PAPER_BLOCKS
     # In a config with every field filled in, as a bank's is, only a value other than the preset's was asked for.
-    complete, usual = given.keys() >= fields.keys() - set(OVERRIDES), vars(Settings(**preset))
+    complete, usual = given.keys() >= fields.keys() - set(OPTIONAL), vars(Settings(**preset))
     for names, reason in _idle(task, targets, {**usual, **given}):
         if idle := [name for name in names if name in given and not (complete and given[name] == usual[name])]:
             warnings.warn(f"Setting {', '.join(idle)} does nothing for this model: {reason}.", stacklevel=4)
@@ -72,6 +75,21 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     if settings.align_blocks and settings.class_term:
         raise ValueError("class_term is known at the head alone. With align_blocks=True, set class_term=False.")
     return settings
+
+
+def _listed(shares: str | Mapping[Any, float] | list[float], classes: Mapping[int, str]) -> list[float]:
+    """`class_shares`, with one for each class. A dict goes by names or ids, and a class that it leaves out has none."""
+    listed = shares if isinstance(shares, list) else [float(shares == "even")] * len(classes)
+    for key, share in shares.items() if isinstance(shares, Mapping) else ():
+        if len(ids := [i for i, name in classes.items() if key in (i, name)]) != 1:
+            fault = f"names the classes {ids}. Give their ids" if ids else "is no name or id of a class of this model"
+            raise ValueError(f"In class_shares, {key!r} {fault}.")
+        listed[ids[0]] += share
+    if len(listed) != len(classes) or not 0 < sum(listed) < math.inf:
+        raise ValueError(
+            f"class_shares must give the {len(classes)} classes their shares, not all 0. Got {shares!r:.80}."
+        )
+    return listed
 
 
 def unsuited(given: Fields, task: Task, targets: Targets) -> str | None:
@@ -89,14 +107,15 @@ def _preset(name: str, task: Task, targets: Targets) -> dict[str, Any]:
     if targets.statistics:
         rate, common = next((rate, common) for most, rate, common in _TRIBE if task.network.outputs <= most)
         balanced = {"batch_norm": "balanced", "class_rate": rate, "common_share": common}
-        fields |= {"separation": 0.15, **(balanced if paper else {"statistics_momentum": 0.98})}
+        fields |= balanced if paper else {"test_share": 0.2}
     elif task.dense:
         fields |= {"gradient_momentum": 0.9, "variance_momentum": 0.999, "images_per_step": 1}
-        fields |= {"learning_rate": 6e-5} if paper else {"schedule": "gap", "learning_rate": 3e-3}
-        fields |= {"layer_norms": False} if task.network.findings.form.boxes and not paper else {}
+        fields |= {"learning_rate": 6e-5} if paper else {"learning_rate": 3e-3}
     elif paper:
         fields |= _PAPER_VIT
-    return fields | ({"separation": 0.3} if task.dense else {})
+    if not targets.statistics and (paper or task.network.findings.form.boxes):
+        fields["norm_statistics"] = False
+    return fields
 
 
 def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
@@ -111,6 +130,7 @@ def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
     elif not task.one_class:
         yield "cfa", "off", "CFA pools frames that share one class, and this head has a yes or a no for each label"
     if not task.one_class:
+        yield "class_shares", None, "it is for classifiers with one class an image"
         for name, off in (("entropy_weight", 0.0), ("class_term", False)):
             yield name, off, "with no one class an image, it learns from the alignment loss alone"
     if not network.head.has_slopes:

@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import cfa
 from .calibration import calibrate
-from .engine import Engine, Step
-from .experts.bank import Bank, ExpertSummary, checked_name
-from .experts.learner import Expert
-from .frames import Look
-from .frozen import FrozenModel, Routed
+from .engine import Engine
+from .forward import ExpertTable, Frames, Pass, Tables
+from .frozen import FrozenModel, folded
 from .media import processors
 from .media.clean import calibration_pixels
 from .media.footage import read_frames
@@ -26,14 +23,14 @@ from .media.images import batched_inputs
 from .media.picture import Needs, Picture
 from .media.placement import Placement
 from .media.scale import Screen
-from .models.calling import unwrapped
-from .models.edits import Shift, change_pixels, edited_copy
-from .numerics import full_precision
-from .outputs import SwiTTAOutput
-from .replica import Replica
-from .routing.router import SOURCE
+from .method import cfa
+from .method.bank import Bank
+from .method.expert import Expert, ExpertSummary, checked_name
+from .method.router import SOURCE
+from .models.edits import Hook
+from .outputs import Route, SwiTTAOutput
 from .state import Keeper, State
-from .tallies import Route
+from .step import Step, frozen_step, step
 from .tasks.base import Batch, Cut, rows_of
 
 _LOG = logging.getLogger("hf_swiftta")
@@ -59,13 +56,6 @@ class Prepared(NamedTuple):
         return self.inputs
 
 
-class Hook(NamedTuple):
-    """A part of an expert that no weights can hold."""
-
-    does: str
-    field: str | None  # of the config, which turns it off
-
-
 def server_of(wrapper: Any) -> Server:
     """The one way into a wrapper, for the rest of this package."""
     return wrapper._server
@@ -74,10 +64,10 @@ def server_of(wrapper: Any) -> Server:
 class Server:
     def __init__(self, engine: Engine, keeper: Keeper, processor: Any) -> None:
         self.engine, self.keeper, self.processor = engine, keeper, processor
-        self.replica: Replica | None = None  # of the bank that last served a frozen call
+        self._tables: Tables | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"replica": None}
+        return vars(self) | {"_tables": None}
 
     def fork(self) -> Server:
         """One that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
@@ -86,6 +76,12 @@ class Server:
     def snapshot(self) -> tuple[Engine, State]:
         with self.keeper.committing:
             return self.engine, self.keeper.state
+
+    def tables(self, engine: Engine, state: State) -> Tables:
+        """The last ones, unless the engine, the calibration or the model's device has changed."""
+        if not ((tables := self._tables) and tables.serves(engine, state.calibrated())):
+            self._tables = tables = Tables(engine, state.calibrated())
+        return tables
 
     # Inputs
 
@@ -118,8 +114,7 @@ class Server:
         if network.model.training:
             network.model.eval()
         ends = processors.ends_of(self.processor, network.channels)
-        if ends is None and calibration and calibration.exposure:
-            ends = torch.stack([calibration.exposure.black, calibration.exposure.white])
+        ends = calibration.black_and_white if ends is None and calibration else ends
         inputs = self.engine.task.inputs(given, self.processor)
         return Prepared(inputs, Screen(given["pixel_values"], inputs["pixel_values"], ends))
 
@@ -150,30 +145,29 @@ class Server:
         begun = self._begin_if_frozen(given)
         if begun is None:
             return self.call(given, stream)
-        replica, pixels, look = begun
+        table, bank, frames, screen = begun
         with torch.no_grad():
-            outputs, routed = replica.frozen.serve(pixels, look)
-        return self._finished(replica, look, outputs, routed, stream)
+            done = table.predict(frames)
+        return self._finished(table, bank, frames, done, screen, stream)
 
     @torch.compiler.disable(reason=NO_GRAPH)
     @torch.inference_mode(False)
-    def _begin_if_frozen(self, given: Batch) -> tuple[Replica, Tensor, Look] | None:
+    def _begin_if_frozen(self, given: Batch) -> tuple[ExpertTable, Bank, Frames, Screen] | None:
         if self.keeper.mode != "frozen" or "pixel_mask" in (batch := self.prepare(given)).inputs:
             return None
-        replica = self._replica_of(*self.snapshot())
-        return replica, *replica.begin(batch.inputs["pixel_values"], batch.screen)
+        engine, state = self.snapshot()
+        table = self.tables(engine, state).of(state.bank)
+        return table, state.bank, table.preprocess(batch.inputs), batch.screen
 
     @torch.compiler.disable
     @torch.inference_mode(False)
-    def _finished(self, replica: Replica, look: Look, outputs: Batch, routed: Routed, stream: Streams) -> SwiTTAOutput:
-        step = replica.end(look, outputs, routed)
-        alone = [rows_of(outputs, row) for row in range(len(step.routes))]
-        results = self._commit(alone, step.routes, self._for_cfa(step), _streams(stream, len(alone)), None)
-        return self._output(results, alone, step.routes)
-
-    def _replica_of(self, engine: Engine, state: State) -> Replica:
-        self.replica = replica = Replica.of(engine, state.calibrated(), state.bank, self.replica)
-        return replica
+    def _finished(
+        self, table: ExpertTable, bank: Bank, frames: Frames, done: Pass, screen: Screen, stream: Streams
+    ) -> SwiTTAOutput:
+        ended = frozen_step(table, bank, frames, done, screen)
+        alone = [rows_of(ended.outputs, row) for row in range(len(ended.routes))]
+        results = self._commit(alone, ended.routes, self._for_cfa(ended), _streams(stream, len(alone)), None)
+        return self._output(results, alone, ended.routes)
 
     def _output(self, results: list[Batch], alone: list[Batch], routes: list[Route]) -> SwiTTAOutput:
         outputs = {name: torch.stack([row[name] for row in alone]) for name in alone[0]}
@@ -216,33 +210,27 @@ class Server:
         seen: list[tuple[Tensor, Tensor]] = []
         with keeper.writing if mode == "adapt" else nullcontext():
             engine, start = self.snapshot()
-            bank, settings = start.bank, engine.settings
-            aggregate = cfa.aggregator(settings) if mode == "adapt" and settings.cfa_feedback else None
-            in_context = aggregate.preview(start.contexts, streams) if aggregate else None
+            bank = start.bank
             for batch in batches:
-                pixels = batch.inputs["pixel_values"]
                 if mode == "disabled":
                     with torch.no_grad():
-                        step = Step(engine.task.run(batch.checked()), [UNADAPTED] * len(pixels), bank)
-                elif mode == "frozen" and "pixel_mask" not in batch.inputs:
-                    step = self._replica_of(engine, start).step(pixels, batch.screen)
+                        outputs = engine.task.run(batch.checked())
+                    done = Step(outputs, [UNADAPTED] * len(outputs["logits"]), bank)
                 else:
-                    step = engine.step(start.calibrated(), bank, batch.checked(), mode == "adapt", in_context)
-                alone += [keep(len(routes) + row, rows_of(step.outputs, row)) for row in range(len(step.routes))]
-                routes += step.routes
-                seen += self._for_cfa(step)
-                bank = step.bank
+                    done = step(self.tables(engine, start), bank, batch.inputs, batch.screen, learn=mode == "adapt")
+                alone += [keep(len(routes) + row, rows_of(done.outputs, row)) for row in range(len(done.routes))]
+                routes += done.routes
+                seen += self._for_cfa(done)
+                bank = done.bank
             results = self._commit(alone, routes, seen, streams, bank if mode == "adapt" else None)
         self._report(start.bank, bank)
         return results, alone, routes
 
-    def _for_cfa(self, step: Step) -> list[tuple[Tensor, Tensor]]:
-        """Each frame's logits and outline on the host, if CFA is to see them."""
-        if step.outlines is None or self.engine.settings.cfa == "off":
+    def _for_cfa(self, done: Step) -> list[tuple[Tensor, Tensor]]:
+        """Each frame's logits and thumbnail on the host, if CFA is to see them."""
+        if done.logits is None or done.thumbnails is None or self.engine.settings.cfa == "off":
             return []
-        return list(
-            zip(step.outputs["logits"].cpu() if step.on_host is None else step.on_host, step.outlines, strict=True)
-        )
+        return list(zip(done.logits, done.thumbnails, strict=True))
 
     def _commit(
         self,
@@ -260,12 +248,12 @@ class Server:
             nonlocal results
             contexts = state.contexts
             if aggregate:
-                # A fixed camera's frames agree about their background, and what differs is the news. While it looks as
+                # A fixed camera's frames agree about their background, and what differs is the event. While it looks as
                 # it did at calibration there is no shift to mend, so the model's own answers stand.
-                at_home = [state.calibrated().few_scenes and route == UNADAPTED for route in routes]
-                logits, outlines = zip(*seen, strict=True)
+                as_calibrated = [state.calibrated().few_scenes and route == UNADAPTED for route in routes]
+                logits, thumbnails = zip(*seen, strict=True)
                 with torch.autocast("cpu", enabled=False):
-                    smoothed, contexts = aggregate(contexts, logits, streams, torch.stack(outlines), at_home)
+                    smoothed, contexts = aggregate(contexts, logits, streams, torch.stack(thumbnails), as_calibrated)
                 results = [{"logits": new, "frame_logits": own} for new, own in zip(smoothed, logits, strict=True)]
             return State(state.calibration, bank or state.bank, contexts)
 
@@ -274,14 +262,12 @@ class Server:
         return results
 
     def _report(self, before: Bank, after: Bank) -> None:
-        """Log what has gone wrong with an expert, once."""
+        """Log what has become of an expert, once."""
         for expert_id, expert in after.experts.items():
-            earlier = before.experts.get(expert_id) or Expert({}, {})
-            was, now = earlier.standing, expert.standing
+            earlier = before.experts.get(expert_id) or Expert({})
+            was, now = earlier.health, expert.health
             for gone in (i for i in expert.merged if i not in earlier.merged):
                 _LOG.warning("The bank is full, so expert %d was merged into expert %d. %s", gone, expert_id, MORE_ROOM)
-            if expert.course.rollbacks > earlier.course.rollbacks:
-                _LOG.warning("Expert %d was rolled back: its gap to the source grew while it learnt.", expert_id)
             if now.fault and not was.fault:
                 _LOG.warning("Expert %d was withdrawn: %s", expert_id, now.alarm(self.engine.task.verdicts))
             elif now.only_answer not in (None, was.only_answer):
@@ -313,29 +299,13 @@ class Server:
     @torch.no_grad()
     def export_frozen(self) -> FrozenModel:
         engine, state = self.snapshot()
-        with full_precision(state.bank.domains.centroids):
-            return FrozenModel(engine, state.calibrated(), state.bank)
+        return FrozenModel(self.tables(engine, state).of(state.bank))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def folded(self, model: nn.Module, expert_id: int) -> tuple[Any, list[Hook]]:
-        """A copy of the model with an expert in it, and what that copy does in hooks."""
         engine, state = self.snapshot()
-        calibration, expert, hooks = state.calibrated(), state.bank.get(expert_id), []
-        if expert.standing.fault:
-            alarm = expert.standing.alarm(engine.task.verdicts)
-            raise ValueError(f"Expert {expert_id} is withdrawn. {alarm} If you know better, pin it first.")
-        edits = engine.fold(calibration, expert)
-        folded = edited_copy(unwrapped(model, adapters=False), edits)
-        if shifts := sum(isinstance(edit, Shift) for edit in edits):
-            hooks.append(Hook(f"shifts features at {shifts} layers that have no plain bias", None))
-        if (exposure := engine.exposure(calibration)) and state.bank.domains.lifted(expert_id):
-            change_pixels(folded, exposure.correct)
-            hooks.append(Hook("serves dark or faint frames, each of which is first corrected", "exposure"))
-        if image_filter := engine.filter_of(calibration, expert):
-            change_pixels(folded, image_filter)
-            hooks.append(Hook("filters each image first", "equaliser"))
-        return folded.requires_grad_(), hooks
+        return folded(model, self.tables(engine, state), state.bank, expert_id)
 
 
 def _streams(stream: Streams, images: int) -> list[str]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from .experts.learner import Tensors
-from .exposure import Exposure
+from .corrections.base import Tensors
 from .statistics import SourceSpace
 
 ROUNDING = 1e-3  # the share by which two machines' measurements of the same images may differ
@@ -15,24 +15,21 @@ ROUNDING = 1e-3  # the share by which two machines' measurements of the same ima
 
 @dataclass(frozen=True)
 class Calibration:
-    """A stage whose part is None here does nothing: the model itself, or a bank of format 1, does not hold it."""
+    """Its tensors lie on the host."""
 
     images: int  # 0 if it was read off the model itself
-    space: SourceSpace  # of glances, for the router
-    centre: Tensor  # the mean descriptor of whole images, for a router that does not glance
-    source: Tensors  # for the learner
+    space: SourceSpace  # of subsampled descriptors, for the router
+    centre: Tensor  # the mean descriptor of whole images, for a router that does not subsample
+    sources: Mapping[str, Tensors]  # by correction. One that is not listed does nothing
     credit: str | None = None  # for the images
     pictures: bool = False  # whether clean images can be told from noise
-    score: float | None = None  # the mean top score
     answer: int | None = None  # the class that nearly all get, if there is one
-    exposure: Exposure | None = None
-    head: Tensor | None = None  # the mean reading of the head
-    spectrum: Tensor | None = None  # the mean spectrum of a detector's images
     few_scenes: bool = False  # whether the images were mostly repeats, as a fixed camera's are
+    black_and_white: Tensor | None = None  # (2, channels): as pixel values
 
     def same_as(self, other: Calibration) -> bool:
         """Whether both measured the same images, but for the rounding of different machines."""
-        kinds = [(c.images, c.exposure is None, c.head is None) for c in (self, other)]
+        kinds = [(c.images, set(c.sources)) for c in (self, other)]
         ours, theirs = ((c.centre, c.space.mean, c.space.scale, c.space.radius) for c in (self, other))
         close = (
             a.shape == b.shape and (a - b).norm() <= ROUNDING * a.norm() for a, b in zip(ours, theirs, strict=True)

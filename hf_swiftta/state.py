@@ -9,11 +9,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from .cfa import Contexts
 from .config import STRUCTURAL, Settings
 from .engine import Engine
-from .experts import merging
-from .experts.bank import Bank
+from .method import merging
+from .method.bank import Bank
+from .method.cfa import Contexts
 from .source import Calibration
 from .tallies import Tallies
 
@@ -68,7 +68,7 @@ class State:
                 "The two were calibrated on different images, or by different releases, so their experts do not "
                 "compare. Start every site from one saved bank."
             )
-        bank, ids = merging.pooled(self.bank, other.bank, engine.router(calibration), engine.learner)
+        bank, ids = merging.pooled(self.bank, other.bank, engine.router(calibration), engine.calibrated(calibration))
         return State(calibration, bank, self.contexts), ids
 
     def _restructured(self, saved: Settings, settings: Settings) -> bool:

@@ -43,6 +43,12 @@ def standardised(raw: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     return torch.stack([(first - mean) / variance.sqrt(), (second - mean * (2 * first - mean)) / variance], dim=1)
 
 
+def mean_and_deviation(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a mean and a mean square, (2, ...)."""
+    mean, square = moments
+    return mean, (square - mean.square()).clamp_min(1e-8).sqrt()
+
+
 def running_mean(mean: Tensor, value: Tensor, count: int, momentum: float) -> Tensor:
     """Take in the `count`-th value: a plain mean at first, then the moving average of Eq. 7."""
     return torch.lerp(mean, value, max(1 - momentum, 1 / count))
@@ -50,7 +56,7 @@ def running_mean(mean: Tensor, value: Tensor, count: int, momentum: float) -> Te
 
 def track(running: Tensor, count: int, values: Tensor, momentum: float) -> Tensor:
     """Eq. 7: the running mean of `count` images after further ones, (images, ...). The first replaces `running`."""
-    for seen, value in enumerate(values, start=count + 1):
+    for seen, value in enumerate(values.detach(), start=count + 1):
         running = running_mean(running, value, seen, momentum)
     return running
 

@@ -15,15 +15,7 @@ def facts(server: Server) -> dict[str, Any]:
     names = {module: name for name, module in network.model.named_modules()}
     norms = sorted(targets.norms.values(), key=lambda norm: norm.depth or 0)
     reads_features = getattr(engine.describer, "features", True)
-    stages = {
-        "exposure": settings.exposure,
-        "equaliser": settings.equaliser,
-        "statistics": targets.statistics,
-        "deltas": settings.layer_norms and norms and not targets.statistics,
-        "prompts": settings.prompts,
-        "re-centring": engine.recentres,
-        "CFA": settings.cfa != "off",
-    }
+    stages = [name.replace("_", " ") for name, correction in engine.corrections.items() if correction.enabled]
     return {
         "architecture": network.architecture,
         "task": engine.task.name,
@@ -36,7 +28,7 @@ def facts(server: Server) -> dict[str, Any]:
         "router_module": names[network.norms[targets.route].module] if targets.route and reads_features else None,
         "head_modules": [names[point.module] for point in network.head.points],
         "features": network.head.width,
-        "stages": [name for name, on in stages.items() if on],
+        "stages": [*stages, *["CFA"] * (settings.cfa != "off")],
         "calibration_images": calibration.images if calibration else None,
     }
 

@@ -6,17 +6,12 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from .experts.bank import ExpertSummary
+from .method.expert import ExpertSummary
+from .outputs import Route
 
 RECENT = 1000  # a stream's frames behind its shares
-
-
-class Route(NamedTuple):
-    expert_id: int  # that served the frame
-    novel: bool
-    domain: int  # the expert of its domain, which may be withdrawn
 
 
 @dataclass

@@ -20,14 +20,14 @@ from .assembly import engine_for, task_of
 from .config import SwiTTAConfig, changed
 from .devices import traced
 from .evaluation.run import evaluate
-from .experts.bank import ExpertSummary, checked_name
-from .experts.standing import Standing
 from .hub import checkpoint, folder, loading, options, placement, preprocessing, remote
 from .hub.binding import Binding
 from .media import processors
 from .media.batches import frame_batches
 from .media.footage import ImageLike
 from .media.urls import Verify, local_path
+from .method.expert import ExpertSummary, checked_name
+from .method.health import Health
 from .outputs import Classification, Detection, Segmentation, SwiTTAOutput
 from .serving import DEFAULT_STREAM, NO_GRAPH, Server, Streams
 from .state import Keeper, Mode, State, checked_mode
@@ -294,7 +294,6 @@ class SwiTTAWrapper(nn.Module):
     @torch.inference_mode(False)
     def _apply(self, *arguments: Any, **keywords: Any) -> SwiTTAWrapper:
         """`.to()` and its kin, such that the moved weights still allow a backward pass."""
-        self._server.replica = None
         return super()._apply(*arguments, **keywords)
 
     # Experts
@@ -320,7 +319,7 @@ class SwiTTAWrapper(nn.Module):
 
     def pin_expert(self, expert_id: int, pinned: bool = True) -> None:
         """Keep an expert as it is: it serves its domain, even if withdrawn, but does not learn, move or merge."""
-        changes: dict[str, Any] = {"pinned": True, "standing": Standing()} if pinned else {"pinned": False}
+        changes: dict[str, Any] = {"pinned": True, "health": Health()} if pinned else {"pinned": False}
         self._server.change_bank(lambda bank: bank.with_expert(expert_id, replace(bank.get(expert_id), **changes)))
 
     def drop_expert(self, expert_id: int) -> None:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from ..experts.bank import checked_name
 from ..media.footage import Footage, Frame, open_footage
 from ..media.live import Live
 from ..media.names import natural_order
 from ..media.picture import Needs
 from ..media.sources import is_live, shown
+from ..method.expert import checked_name
 from .changes import new_names
 from .ledger import Entry, Stamp, digest_of, moment_of, stamp_of
 from .terminal import printable

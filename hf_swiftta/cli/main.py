@@ -16,7 +16,7 @@ from ..evaluation.orders import ORDERS
 from ..hub import card, folder, manifest, remote
 from ..hub.format import Package
 from ..media.urls import Url, is_url, refuse_url
-from ..routing.router import SOURCE
+from ..method.router import SOURCE
 from ..tasks.detection import THRESHOLD
 from ..wrapper import SwiTTAWrapper
 from . import evaluate, export, inspecting, models, run

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..experts.bank import ExpertSummary
 from ..hub import manifest
 from ..hub.binding import binding_of
 from ..hub.disk import write_atomically
-from ..routing.router import SOURCE
+from ..method.expert import ExpertSummary
+from ..method.router import SOURCE
 from ..wrapper import SwiTTAWrapper
 from . import ledger, report
 from .fleet import Fleet

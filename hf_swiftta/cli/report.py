@@ -14,12 +14,12 @@ from pydantic import BaseModel
 
 from ..evaluation.alarms import alarms
 from ..evaluation.pages import render
-from ..experts.bank import ExpertSummary
 from ..media.footage import Frame
 from ..media.images import thumbnail
+from ..method.expert import ExpertSummary
+from ..method.router import SOURCE
 from ..outputs import Classification, Detection, Segmentation
 from ..palette import distinct_colour
-from ..routing.router import SOURCE
 from ..tasks import DETECTION
 from ..wrapper import SwiTTAWrapper
 from .predictions import Result

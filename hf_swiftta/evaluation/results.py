@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._version import __version__
-from ..experts.bank import ExpertSummary
+from ..method.expert import ExpertSummary
 from ..tasks import SEGMENTATION
 from .intervals import Interval, Pairs, paired_interval
 from .judges.base import Judge

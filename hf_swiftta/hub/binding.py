@@ -11,8 +11,8 @@ from torch import nn
 from ..assembly import engine_for, task_of
 from ..config import OVERRIDES, SwiTTAConfig
 from ..engine import Engine
-from ..experts.bank import Bank
 from ..media.processors import settings_of
+from ..method.bank import Bank
 from ..serving import Server
 from ..state import Keeper, Mode, State
 from . import checkpoint, origins, rehearsal, shipped

@@ -82,17 +82,17 @@ def expert_table(manifest: Manifest) -> tuple[list[str], list[list[object]]]:
             *(expert.id, expert.name or "", expert.images, expert.steps),
             *("" if gap is None else f"{gap:.3f}" for gap in (expert.first_gap, expert.gap)),
             _state(expert),
-            expert.course.rollbacks,
+            expert.rollbacks,
         ]
         for expert in manifest.experts
     ]
 
 
 def _state(expert: ExpertRecord) -> str:
-    if expert.standing.fault:
-        return f"withdrawn: {expert.standing.fault}"
-    state = "pinned" if expert.pinned else "settled" if expert.course.settled else "learning"
-    return state if expert.standing.only_answer is None else f"{state}, with one answer to everything"
+    if expert.health.fault:
+        return f"withdrawn: {expert.health.fault}"
+    state = "pinned" if expert.pinned else "settled" if expert.settled else "learning"
+    return state if expert.health.only_answer is None else f"{state}, with one answer to everything"
 
 
 def _section(manifest: Manifest, repo_id: str | None, subfolder: str) -> str:

@@ -13,21 +13,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .. import cfa
+from ..corrections.base import Correction, Shapes, Tensors
 from ..engine import Engine
-from ..experts import image_filter, lessons
-from ..experts.bank import Bank
-from ..experts.course import Course
-from ..experts.head import Offset
-from ..experts.learner import Expert, Tensors
-from ..experts.standing import HEARD, WINDOW, Standing
-from ..exposure import Exposure
+from ..frames import SIDE
+from ..method import cfa, sketch
+from ..method.bank import RECENT, Bank
+from ..method.expert import Expert
+from ..method.health import PAIRS, WINDOW, Health
+from ..method.router import RECENT_VIEWS, SOURCE, Domains, memory
 from ..models.network import Network
 from ..models.targets import Targets
 from ..presets import unsuited
-from ..routing.grouping import FAINT_GROUP
-from ..routing.router import SOURCE, Domains, memory
-from ..routing.scenes import OPEN_SCENES, Scenes
 from ..source import Calibration
 from ..state import State
 from ..statistics import MAX_RANK, SourceSpace
@@ -37,19 +33,16 @@ from .manifest import (
     MAX_TENSOR_BYTES,
     BaseRecord,
     CalibrationRecord,
-    CourseRecord,
     ExpertRecord,
     FileRecord,
+    HealthRecord,
     Manifest,
-    OffsetRecord,
     Origin,
-    StandingRecord,
     damaged,
 )
 
-_RECORDED = ("name", "images", "steps", "first_gap", "gap", "pinned", "shallow", "score")
-_LATER = ("norm_levels", "blocks")  # the parts of a learner's source that format 1 did not measure
-_EVIDENCE = {"hearings": HEARD, "answers": WINDOW}  # a standing's tensors, and their most rows
+_RECORDED = ("name", "images", "steps", "settled", "rollbacks", "pinned")
+_EVIDENCE = {"pairs": PAIRS, "answers": WINDOW}  # the tensors of an expert's health, and their most rows
 
 
 @dataclass(frozen=True)
@@ -97,33 +90,30 @@ def encode(
         "router.centroids": domains.centroids[1:],
         "router.centre": calibration.centre,
         **_under("router.space", vars(calibration.space)),
-        **_under("source", calibration.source),
         "source.pictures": torch.tensor(calibration.pictures),
-        **(_under("source.exposure", vars(calibration.exposure)) if calibration.exposure else {}),
-        **_under("source", {"head": calibration.head, "spectrum": calibration.spectrum}),
+        **_under("source", {"black_and_white": calibration.black_and_white}),
     }
-    resume = {"router.recent": domains.recent, "router.recent_distances": domains.recent_distances}
-    resume |= {**_under("router.scenes", vars(domains.scenes)), "router.scores": torch.tensor(domains.scores)}
+    for name, source in calibration.sources.items():
+        tensors |= _under(f"source.{name}", source)
+    resume = _under("router", {name: getattr(domains, name) for name in ("recent", "answers", "thumbnails")})
+    resume["schedule"] = torch.tensor([bank.batches, bank.frames, *bank.recent])
     resume |= {f"contexts.{index}": context for index, context in enumerate(state.contexts.values())}
     records = []
     for expert_id, routed in zip(domains.ids[1:], domains.counts[1:], strict=True):
-        expert = bank.experts[expert_id]
-        tensors |= _under(
-            f"experts.{expert_id}", {**expert.tensors, "marks": expert.marks, "spectrum": expert.spectrum}
-        )
-        resume |= _under(f"experts.{expert_id}", expert.resume)
-        standing, offset = dict(vars(expert.standing)), expert.offset
-        resume |= _under(f"standing.{expert_id}", {name: standing.pop(name) for name in _EVIDENCE})
-        tensors |= {f"experts.{expert_id}.offset": offset.mean} if offset else {}
+        expert, prefix = bank.experts[expert_id], f"experts.{expert_id}"
+        tensors[f"{prefix}.sketch"], health = expert.sketch, dict(vars(expert.health))
+        for name, own in expert.state.items():
+            for key, tensor in own.items():
+                (resume if key in engine.corrections[name].resume_only else tensors)[f"{prefix}.{name}.{key}"] = tensor
+        resume |= _under(f"health.{expert_id}", {name: health.pop(name) for name in _EVIDENCE})
+        summary = expert.summary(expert_id, {})
         records.append(
             ExpertRecord(
-                id=expert_id,
                 routed=routed,
                 merged=list(expert.merged),
-                course=CourseRecord(**vars(expert.course)),
-                standing=StandingRecord(**standing),
-                offset=OffsetRecord(scenes=offset.scenes, extent=offset.extent) if offset else None,
-                **{name: getattr(expert, name) for name in _RECORDED},
+                updates=dict(sorted(expert.updates.items())),
+                health=HealthRecord(**health),
+                **{name: getattr(summary, name) for name in ("id", "first_gap", "gap", *_RECORDED)},
             )
         )
 
@@ -141,7 +131,7 @@ def encode(
         ),
         image_processor=image_processor,
         calibration=CalibrationRecord(**{name: getattr(calibration, name) for name in CalibrationRecord.model_fields}),
-        layout=[list(layer) for layer in engine.learner.layout().items()],
+        layout=[[key, norm.width] for key, norm in engine.targets.norms.items()],
         route=engine.targets.route,
         experts=records,
         next_id=domains.next_id,
@@ -158,8 +148,8 @@ def _under(prefix: str, tensors: Mapping[str, Tensor | None]) -> dict[str, Tenso
 
 
 def _add(files: dict[str, bytes], kind: str, tensors: Tensors) -> FileRecord:
-    # Cloned, since a new expert shares its parent's tensors and safetensors refuses that.
-    data = safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
+    # Cloned, since safetensors refuses tensors that share memory.
+    data = safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
     if len(data) > MAX_TENSOR_BYTES:
         raise ValueError(
             f"The {kind} file would have {len(data):,} bytes, and the limit is {MAX_TENSOR_BYTES:,}. "
@@ -174,11 +164,11 @@ def _add(files: dict[str, bytes], kind: str, tensors: Tensors) -> FileRecord:
 class _Shelf:
     """A file's tensors, each handed out once and only if it is what the model needs."""
 
-    def __init__(self, package: Package, record: FileRecord, network: Network) -> None:
+    def __init__(self, package: Package, record: FileRecord, engine: Engine) -> None:
         self.tensors, self.where, manifest = package.tensors(record), package.where, package.manifest
         try:
-            for migration in migrations.since(manifest.format_version):
-                (migration.tensors if record == manifest.tensors else migration.resume)(self.tensors, network, manifest)
+            if manifest.stored:
+                self.tensors = migrations.tensors(self.tensors, manifest.stored, engine, record == manifest.resume)
         except migrations.MISSHAPEN as error:
             raise damaged(
                 self.where, f"{record.name} is not of format {manifest.format_version} ({error!r:.80})"
@@ -188,21 +178,29 @@ class _Shelf:
         tensor = self.tensors.get(name)
         return min(len(tensor), most) if tensor is not None and tensor.ndim else 0
 
-    def take(self, name: str, shape: tuple[int, ...] | None, dtype: torch.dtype = torch.float32) -> Tensor:
+    def take(self, name: str, shape: tuple[int | None, ...] | None, dtype: torch.dtype = torch.float32) -> Tensor:
         if name not in self.tensors:
             raise damaged(self.where, f"the tensor {name} is missing")
         tensor = self.tensors.pop(name)
-        if tensor.dtype != dtype or shape not in (None, tuple(tensor.shape)):
+        free = tuple(
+            None if wanted is None else length for wanted, length in zip(shape or (), tensor.shape, strict=False)
+        )
+        if tensor.dtype != dtype or (shape is not None and (free, len(shape)) != (tuple(shape), tensor.ndim)):
             raise damaged(self.where, f"{name} is {tensor.dtype} {tuple(tensor.shape)}, expected {dtype} {shape}")
         if not tensor.isfinite().all():
             raise damaged(self.where, f"{name} holds NaN or infinite values")
         return tensor.clone()  # into aligned memory of its own, on which the last bit of a sum can depend
 
-    def take_any(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
-        return self.take(name, shape) if name in self.tensors else None
+    def holds(self, prefix: str) -> bool:
+        return any(f"{name}.".startswith(f"{prefix}.") for name in self.tensors)
 
-    def take_like(self, prefix: str, template: Tensors) -> dict[str, Tensor]:
-        return {name: self.take(f"{prefix}.{name}", tuple(t.shape), t.dtype) for name, t in template.items()}
+    def take_all(self, prefix: str, shapes: Shapes) -> dict[str, Tensor]:
+        return {name: self.take(f"{prefix}.{name}", shape) for name, shape in shapes.items()}
+
+    def take_state(self, prefix: str, correction: Correction, start: Tensors, resume: bool) -> dict[str, Tensor]:
+        """`start`, with those of its tensors replaced that this kind of file holds."""
+        held = {name: like for name, like in start.items() if (name in correction.resume_only) == resume}
+        return {**start, **{n: self.take(f"{prefix}.{correction.name}.{n}", t.shape, t.dtype) for n, t in held.items()}}
 
     def take_rows(self, name: str, none: Tensor, most: int) -> Tensor:
         """A tensor like `none`, with up to `most` rows."""
@@ -231,27 +229,10 @@ def decode(package: Package, engine: Engine) -> State:
         raise damaged(package.where, "its config turns on a part that this model has no place for")
     engine = engine.under(settings)
     width = engine.point_width
-    shelf = _Shelf(package, manifest.tensors, engine.network)
+    shelf = _Shelf(package, manifest.tensors, engine)
     shelf.take("base.magnitudes", None)
     calibration = _calibration(shelf, manifest, engine)
-
-    blank, experts = engine.learner.new_expert(None), {}
-    for record in manifest.experts:
-        tensors = shelf.take_like(f"experts.{record.id}", blank.tensors)
-        offset = None
-        if record.offset:
-            offset = Offset(shelf.take(f"experts.{record.id}.offset", engine.head.shape), **record.offset.model_dump())
-        experts[record.id] = Expert(
-            tensors,
-            engine.learner.new_expert(Expert(tensors, {})).resume,
-            merged=tuple(record.merged),
-            course=Course(**record.course.model_dump()),
-            standing=Standing(**record.standing.model_dump()),
-            offset=offset,
-            spectrum=shelf.take_any(f"experts.{record.id}.spectrum", _spectrum_shape(engine)),
-            marks=shelf.take_rows(f"experts.{record.id}.marks", lessons.none(), lessons.KEPT),
-            **{name: getattr(record, name) for name in _RECORDED},
-        )
+    experts = {record.id: _expert(shelf, record, engine, calibration) for record in manifest.experts}
     domains = replace(
         Domains.empty(width, manifest.next_id),
         ids=(SOURCE, *experts),
@@ -261,67 +242,68 @@ def decode(package: Package, engine: Engine) -> State:
     shelf.finish()
     state = State(calibration, Bank(domains, experts), {})
     if manifest.resume:
-        state = _resume(state, _Shelf(package, manifest.resume, engine.network), manifest, engine)
+        state = _resume(state, _Shelf(package, manifest.resume, engine), manifest, engine)
     for expert_id, expert in state.bank.experts.items():
-        if not engine.learner.accepts(expert):
+        if not all(engine.corrections[n].accepts(calibration.sources[n], own) for n, own in expert.state.items()):
             raise damaged(package.where, f"expert {expert_id} has a count, variance or class out of range")
     return state
 
 
 def _calibration(shelf: _Shelf, manifest: Manifest, engine: Engine) -> Calibration:
-    rank, glance = shelf.rows("router.space.basis", MAX_RANK), engine.glance.width
-    shapes = {"mean": (glance,), "basis": (rank, glance), "gain": (rank,), "scale": (), "radius": ()}
-    space = SourceSpace(**{name: shelf.take(f"router.space.{name}", shape) for name, shape in shapes.items()})
+    rank, width = shelf.rows("router.space.basis", MAX_RANK), engine.subsampled.width
+    shapes = {"mean": (width,), "basis": (rank, width), "gain": (rank,), "scale": (), "radius": ()}
+    space = SourceSpace(**shelf.take_all("router.space", shapes))
     if space.scale <= 0 or space.radius <= 0:
         raise damaged(shelf.where, "the router's scale and radius must be positive")
-    exposure = None
-    if "source.exposure.black" in shelf.tensors:
-        shapes = Exposure.shapes(engine.network.channels)
-        parts = {name: shelf.take(f"source.exposure.{name}", shape) for name, shape in shapes.items()}
-        exposure = Exposure(**parts, peak=shelf.take_any("source.exposure.peak", ()))
-        if (exposure.black == exposure.white).any():
-            raise damaged(shelf.where, "the exposure's black and white must differ")
-    measured = engine.learner.source_shapes() if manifest.calibration.images else {}
-    absent = tuple(part for part in _LATER if not any(name.startswith(f"source.{part}") for name in shelf.tensors))
-    measured = {name: shape for name, shape in measured.items() if not name.startswith(absent)}
+    held = {name: correction for name, correction in engine.corrections.items() if shelf.holds(f"source.{name}")}
+    sources = {name: shelf.take_all(f"source.{name}", c.source_shapes()) for name, c in held.items()}
+    if unsound := [name for name, source in sources.items() if not held[name].accepts(source, {})]:
+        raise damaged(shelf.where, f"source.{unsound[0]} has a value out of range")
+    ends = "source.black_and_white"
     return Calibration(
         **manifest.calibration.model_dump(),
         space=space,
         centre=shelf.take("router.centre", (engine.whole.width,)),
-        source={name: shelf.take(f"source.{name}", shape) for name, shape in measured.items()},
+        sources=sources,
         pictures=bool(shelf.take("source.pictures", (), torch.bool)),
-        exposure=exposure,
-        head=shelf.take_any("source.head", engine.head.shape),
-        spectrum=shelf.take_any("source.spectrum", _spectrum_shape(engine)),
+        black_and_white=shelf.take(ends, (2, engine.network.channels)) if shelf.holds(ends) else None,
     )
 
 
-def _spectrum_shape(engine: Engine) -> tuple[int, ...]:
-    return engine.network.channels, image_filter.SIDE, image_filter.SIDE
+def _expert(shelf: _Shelf, record: ExpertRecord, engine: Engine, calibration: Calibration) -> Expert:
+    if unknown := sorted(record.updates.keys() - calibration.sources.keys()):
+        raise damaged(shelf.where, f"expert {record.id} holds {unknown[0]!r:.80}, for which there is no calibration")
+    prefix, held = f"experts.{record.id}", {name: engine.corrections[name] for name in record.updates}
+    return Expert(
+        {name: shelf.take_state(prefix, c, c.start(calibration.sources[name]), False) for name, c in held.items()},
+        record.updates,
+        gaps=None if record.gap is None else torch.tensor([record.first_gap or 0.0, record.gap]),
+        merged=tuple(record.merged),
+        health=Health(**record.health.model_dump()),
+        sketch=shelf.take_rows(f"{prefix}.sketch", sketch.empty(), sketch.KEPT),
+        **{name: getattr(record, name) for name in _RECORDED},
+    )
 
 
 def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> State:
-    remembered = shelf.rows("router.recent", memory(engine.point_width))
-    outlines = shelf.take_rows("router.scenes.outlines", Scenes.none().outlines, min(remembered, OPEN_SCENES))
-    domains = replace(
-        state.bank.domains,
-        recent=shelf.take("router.recent", (remembered, engine.point_width)),
-        recent_distances=shelf.take("router.recent_distances", (remembered,)),
-        scenes=Scenes(outlines, shelf.take("router.scenes.changes", (len(outlines),), torch.long)),
-        scores=tuple(shelf.take_rows("router.scores", torch.zeros(0), FAINT_GROUP).tolist()),
-    )
+    recent = shelf.take_rows("router.recent", state.bank.domains.recent, memory(engine.point_width))
+    answers = shelf.take("router.answers", (len(recent),))
+    thumbnails = shelf.take_rows("router.thumbnails", torch.zeros(0, SIDE**2), min(len(recent), RECENT_VIEWS))
+    schedule = shelf.take("schedule", (max(2, shelf.rows("schedule", 2 + RECENT)),), torch.long).tolist()
     experts = {}
     for expert_id, expert in state.bank.experts.items():
         evidence: dict[str, Any] = {
-            name: shelf.take_rows(f"standing.{expert_id}.{name}", getattr(expert.standing, name), most)
+            name: shelf.take_rows(f"health.{expert_id}.{name}", getattr(expert.health, name), most)
             for name, most in _EVIDENCE.items()
         }
-        resume = shelf.take_like(f"experts.{expert_id}", expert.resume)
-        experts[expert_id] = replace(expert, resume=resume, standing=replace(expert.standing, **evidence))
+        prefix, kept = f"experts.{expert_id}", expert.state.items()
+        resumed = {name: shelf.take_state(prefix, engine.corrections[name], own, True) for name, own in kept}
+        experts[expert_id] = replace(expert, state=resumed, health=replace(expert.health, **evidence))
     contexts = {name: shelf.take(f"contexts.{index}", None) for index, name in enumerate(manifest.streams)}
     aggregator = cfa.aggregator(engine.settings)
     for name, context in contexts.items():
         if aggregator is None or not aggregator.accepts(context, engine.network.outputs):
             raise damaged(shelf.where, f"the context of stream {name!r} does not suit cfa={engine.settings.cfa!r}")
     shelf.finish()
-    return State(state.calibration, Bank(domains, experts), contexts)
+    domains = replace(state.bank.domains, recent=recent, answers=answers, thumbnails=thumbnails)
+    return State(state.calibration, Bank(domains, experts, schedule[0], schedule[1], tuple(schedule[2:])), contexts)

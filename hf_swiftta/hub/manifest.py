@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..config import MAX_EXPERTS, MAX_STREAMS, OVERRIDES, Settings, SwiTTAConfig
-from ..experts.bank import MERGES_KEPT
-from ..experts.learner import MAX_NAME
-from ..experts.standing import Fault
+from ..config import MAX_EXPERTS, MAX_STREAMS, OPTIONAL, Settings, SwiTTAConfig
+from ..method.bank import MERGES_KEPT
+from ..method.expert import MAX_NAME
+from ..method.health import Fault
 from . import configs, migrations
 from .migrations import FORMAT_VERSION
 
@@ -22,6 +22,8 @@ MAX_MANIFEST_BYTES = 8 * 2**20
 MAX_TENSOR_BYTES = 2**30
 TENSOR_FILE = r"swiftta-(bank|resume)-[0-9a-f]{16}\.safetensors"
 REPO_ID = r"^(\w[\w.-]*/)?\w[\w.-]*$"
+
+_IN_EVERY_FORMAT = {"base", "image_processor", "streams", "results", "resume"}  # and what a copy may change
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
 _Id = Annotated[int, Field(ge=1, lt=2**53)]
@@ -53,31 +55,15 @@ class BaseRecord(Record):
 class CalibrationRecord(Record):
     images: _Count
     credit: Annotated[str, Field(max_length=2000)] | None
-    score: Annotated[float, Field(ge=0, le=1.001)] | None
     answer: _Count | None
-    few_scenes: bool = False
+    few_scenes: bool
 
 
-class CourseRecord(Record):
-    age: _Count
-    level: _Gap
-    measured: _Count
-    best: _Gap | None
-    stale: _Count
-    settled: bool
-    rollbacks: _Count
-    credit: _Gap
-
-
-class StandingRecord(Record):
-    frames: _Count
+class HealthRecord(Record):
+    scenes: _Count
+    doubted: bool
     fault: Fault | None
     only_answer: _Count | None
-
-
-class OffsetRecord(Record):
-    scenes: _Count
-    extent: _Gap
 
 
 class ExpertRecord(Record):
@@ -86,14 +72,13 @@ class ExpertRecord(Record):
     routed: _Id  # scenes behind its centroid
     images: _Count
     steps: _Count
+    updates: Annotated[dict[_Name, _Count], Field(max_length=100)]  # the corrections whose state it holds
     first_gap: _Gap | None
     gap: _Gap | None
+    settled: bool
+    rollbacks: _Count
     pinned: bool
-    shallow: bool
-    score: _Gap | None
-    course: CourseRecord
-    standing: StandingRecord
-    offset: OffsetRecord | None
+    health: HealthRecord
     merged: Annotated[list[_Id], Field(max_length=MERGES_KEPT)]
 
 
@@ -117,6 +102,7 @@ class Manifest(Record):
     results: Annotated[dict[_Name, float], Field(max_length=1000)]
     tensors: FileRecord
     resume: FileRecord | None
+    stored: dict[str, Any] = Field({}, exclude=True, repr=False)  # as it was read, if that was in an earlier format
 
     @property
     def files(self) -> list[FileRecord]:
@@ -131,7 +117,7 @@ class Manifest(Record):
     @property
     def settings(self) -> Settings:
         config = dataclasses.asdict(SwiTTAConfig(**self.config))
-        if missing := [name for name in config if self.config.get(name) is None and name not in OVERRIDES]:
+        if missing := [name for name in config if self.config.get(name) is None and name not in OPTIONAL]:
             raise ValueError(f"config has no value for {', '.join(missing)}")
         return Settings(**config)
 
@@ -143,9 +129,7 @@ class Manifest(Record):
 
     def to_bytes(self) -> bytes:
         """In the format of its tensor files, so that a bank that is only copied stays as it was."""
-        data = self.model_dump()
-        for migration in reversed(migrations.since(self.format_version)):
-            migration.undo(data)
+        data = self.stored | self.model_dump(include=_IN_EVERY_FORMAT if self.stored else None)
         return (json.dumps(data, indent=2) + "\n").encode()
 
 
@@ -185,8 +169,7 @@ def parse(text: bytes, where: object) -> Manifest:
             f"{FORMAT_VERSION}. Upgrade hf-swiftta."
         )
     try:
-        for migration in migrations.since(version):
-            migration.manifest(data)
+        data = migrations.manifest(data) | {"stored": data if version < FORMAT_VERSION else {}}
     except migrations.MISSHAPEN as error:
         raise damaged(where, f"{NAME} is not of format {version} ({error!r:.80})") from error
     try:

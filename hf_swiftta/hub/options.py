@@ -59,8 +59,10 @@ def for_bank(package: Package, config: SwiTTAConfig | None, fields: Mapping[str,
     config = changed(saved if config is None else config, fields)
     kept = list(OVERRIDES)
     # A preset's choice of features gives way to what the experts learnt on, and to what the calibration measured.
-    if config.align_blocks is None and (
-        package.manifest.experts or "source.blocks.mean" not in package.tensors(package.manifest.tensors)
-    ):
+    tensors = package.tensors(package.manifest.tensors)
+    measured = any(tensor.any() for name, tensor in tensors.items() if "blocks" in name)
+    if config.align_blocks and not measured:
+        raise ValueError("This calibration is too old for align_blocks=True. Calibrate again, or set it to False.")
+    if config.align_blocks is None and (package.manifest.experts or not measured):
         kept.append("align_blocks")
     return changed(config, {name: getattr(saved, name) for name in kept if getattr(config, name) is None})

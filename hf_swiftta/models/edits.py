@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import hooks
 from ..padding import pasted, windows
 from .calling import unwrapped
+from .norms import Norm
 from .points import Point, on_first, on_values
 
 
@@ -30,26 +31,60 @@ class Shift(NamedTuple):
     values: Tensor
 
 
-Edit = Value | Shift
+class Affine(NamedTuple):
+    """What each channel of a norm's output is multiplied by, and what is then added."""
+
+    norm: Norm
+    scale: Tensor
+    shift: Tensor
 
 
-def edited_copy(model: nn.Module, edits: Iterable[Edit]) -> Any:
+class Pixels(NamedTuple):
+    """A change to each image, which no weights can make."""
+
+    change: Callable[[Tensor], Tensor]
+    does: str  # in words that follow "Expert 1"
+    field: str  # of the config, which turns it off
+    before_routing: bool = False  # if so, only an expert for frames that were changed before routing needs it
+
+
+Edit = Value | Shift | Affine | Pixels
+
+
+class Hook(NamedTuple):
+    """A part of an expert that no weights can hold."""
+
+    does: str
+    field: str | None  # of the config, which turns it off
+
+
+def edited_copy(model: nn.Module, edits: Iterable[Edit]) -> tuple[Any, list[Hook]]:
+    """A copy with the edits made in turn, and what it does in hooks."""
     copies: dict[int, Any] = {}
-    edited = copy.deepcopy(model, copies)
+    edited, shifts, pixel_hooks = copy.deepcopy(model, copies), dict[Point, Tensor](), list[Hook]()
     hooks.uninstall(edited)
     for edit in edits:
         if isinstance(edit, Value):
             copies[id(edit.tensor)].copy_(edit.new.view_as(edit.tensor))
+        elif isinstance(edit, Shift):
+            shifts[edit.point] = shifts.get(edit.point, 0) + edit.values
+        elif isinstance(edit, Affine):
+            norm = copy.deepcopy(edit.norm, copies)
+            (weight, bias), (stored_weight, stored_bias) = norm.affine(), norm.stored
+            stored_weight.copy_((weight * edit.scale - norm.weight_offset).view_as(stored_weight))
+            if stored_bias is None:
+                shifts[edit.norm.outlet] = shifts.get(edit.norm.outlet, 0) * edit.scale + edit.shift
+            else:
+                stored_bias.copy_((bias * edit.scale + edit.shift).view_as(stored_bias))
         else:
-            point = copy.deepcopy(edit.point, copies)
-            add = point.module.register_forward_hook if point.after else point.module.register_forward_pre_hook
-            add(partial(_shifted, point, edit.values))
-    return edited
-
-
-def change_pixels(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    """Make the model pass its images through `change` first, without their padding."""
-    model.register_forward_pre_hook(partial(_changed, change), with_kwargs=True)
+            edited.register_forward_pre_hook(partial(_changed, edit.change), with_kwargs=True)
+            pixel_hooks.append(Hook(edit.does, edit.field))
+    for point, values in shifts.items():
+        point = copy.deepcopy(point, copies)
+        add = point.module.register_forward_hook if point.after else point.module.register_forward_pre_hook
+        add(partial(_shifted, point, values))
+    shifting = [Hook(f"shifts features at {len(shifts)} layers that have no plain bias", None)] if shifts else []
+    return edited, shifting + pixel_hooks
 
 
 def _changed(

@@ -129,7 +129,7 @@ class Network:
             raise self.never_calls(point)
         return seen[0]
 
-    def glance(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
+    def subsampled_up_to(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
         """The same, of as much of each image as a router needs."""
         return self.up_to(point, inputs)
 
@@ -154,7 +154,7 @@ class Network:
         return self.head.slopes(self.device)
 
     def speed_up(self, taps: Taps) -> None:
-        """Spare this pass work that neither the logits nor a learner depend on."""
+        """Spare this pass work that neither the logits nor a correction depend on."""
 
     def laid_out(self, pixels: Tensor) -> Tensor:
         """The same values, as a CPU passes them quickest, with other rounding. A compiler chooses for itself."""

@@ -51,6 +51,10 @@ class Point:
         shape[self.image_axis], shape[self.channel_axis] = values.shape
         return (values if self.image_axis < self.channel_axis % hidden.ndim else values.T).reshape(shape)
 
+    def affine(self, scale: Tensor, shift: Tensor, hidden: Tensor) -> Tensor:
+        """The tensor times `scale`, plus `shift`. Both are (images, channels)."""
+        return torch.addcmul(self.spread(shift, hidden), hidden, self.spread(scale, hidden)).to(hidden.dtype)
+
 
 class Seen(dict[Point, Tensor]):
     """What taps noted in one pass."""

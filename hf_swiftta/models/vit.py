@@ -17,7 +17,7 @@ from .network import Findings, Network
 from .norms import Norm
 from .points import Point
 
-GLANCE_SIDE = 7  # the router needs about this many patches each way
+SUBSAMPLED_SIDE = 7  # the router needs about this many patches each way
 
 
 class ViT(Network):
@@ -71,14 +71,14 @@ class ViT(Network):
     def patches(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.prefix_tokens :]
 
-    def glance(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
+    def subsampled_up_to(self, point: Point, inputs: Mapping[str, Tensor]) -> Tensor:
         """Evenly spaced patches alone: a quarter of the usual 14 x 14."""
         if point.module is not self.prompted_blocks[0]:
-            return super().glance(point, inputs)
+            return super().subsampled_up_to(point, inputs)
         pixels = inputs["pixel_values"]
         tokens = self.embeddings(pixels, interpolate_pos_encoding=tuple(pixels.shape[2:]) != self.caller.native_size)
         grid = self.patches(tokens).unflatten(1, (pixels.shape[2] // self.patch_size[0], -1))
-        down, across = (max(1, side // GLANCE_SIDE) for side in grid.shape[1:3])
+        down, across = (max(1, side // SUBSAMPLED_SIDE) for side in grid.shape[1:3])
         hidden = torch.cat([tokens[:, : self.prefix_tokens], grid[:, ::down, ::across].flatten(1, 2)], dim=1)
         for block in self.early_blocks:
             hidden = block(hidden)

@@ -15,13 +15,13 @@ import onnxscript  # noqa: F401  torch's exporter needs it, and would say so onl
 import torch
 from torch import Tensor, nn
 
-from ..routing.router import SOURCE, place
+from ..method.router import SOURCE
 from ..serving import Server
 from .probes import Probes
 
 OUTPUTS = ("logits", "expert_ids", "novel", "pred_boxes")
 TOLERANCE = 1e-3  # of the largest logit, or of 1. DETR's logits reach 20, and rounding moves them by some thousandths
-_CENTROIDS = "bank.domains.centroids"
+_CENTROIDS = "router.centroids_"
 
 
 class Checked(NamedTuple):
@@ -77,10 +77,9 @@ def check(server: Server, probes: Probes, frames: Sequence[Tensor], path: Path) 
 
     engine, state = server.snapshot()
     scenes = probes.scenes(len(state.bank.experts)).split(1)
+    table = server.tables(engine, state).of(state.bank)
     with torch.no_grad():
-        seen = [engine.frames(state.calibrated(), {"pixel_values": scene}) for scene in scenes]
-        descriptors = torch.cat([engine.describer(own.inputs) for own in seen])
-    points = place(engine.router(state.calibrated()).space, descriptors, torch.tensor([own.lifted[0] for own in seen]))
+        points = torch.cat([table.predict(table.preprocess({"pixel_values": scene})).routed.points for scene in scenes])
     centroids = torch.cat([state.bank.domains.centroids[:1], points])
     server.change_bank(lambda bank: replace(bank, domains=replace(bank.domains, centroids=centroids)))
     moved = {_CENTROIDS: onnxruntime.OrtValue.ortvalue_from_numpy(centroids.numpy())}

@@ -12,13 +12,11 @@ import transformers
 from torch import Tensor
 
 from ..config import MAX_SIDE
-from ..experts.standing import digest
 from ..media.picture import Picture
 from ..media.placement import WHOLE, Placement, placement_of
 from ..models.network import Network
-from ..outputs import SwiTTAOutput
-from ..routing.scenes import News
-from ..tallies import Route
+from ..outputs import Route, SwiTTAOutput
+from .digest import digest
 
 #: A model's inputs or outputs by name, with one row an image. They include `pixel_values` or `logits`.
 Batch = Mapping[str, Tensor]
@@ -41,7 +39,6 @@ class Task(ABC):
     batch_size: ClassVar[int]  # for calibration and `predict`
     fewest_images: ClassVar[int]  # to calibrate on
     advised_images: ClassVar[int]
-    teaches: ClassVar[News]  # the least that a frame must add for an expert to learn from it
     dense: ClassVar[bool] = False  # whether it answers for many places in an image
     one_class: ClassVar[bool] = False  # whether an image has exactly one
     bears_fog: ClassVar[bool] = False  # whether a frame that is faint, but not dark, is better left as it is
@@ -108,10 +105,10 @@ class Task(ABC):
         """What a call returns. `in_context` are the logits after CFA, if that ran."""
         own = alone.get("own", alone["logits"])
         return SwiTTAOutput(
-            logits=own.clone() if in_context is None else in_context.to(own.device).view(own.shape),
+            logits=own.clone() if in_context is None else in_context.to(own.device, non_blocking=True).view(own.shape),
             frame_logits=own,
-            expert_ids=torch.tensor([route.expert_id for route in routes]).to(own.device),
-            novel=torch.tensor([route.novel for route in routes]).to(own.device),
+            expert_ids=torch.tensor([route.expert_id for route in routes]).to(own.device, non_blocking=True),
+            novel=torch.tensor([route.novel for route in routes]).to(own.device, non_blocking=True),
         )
 
     def logits_of(self, output: SwiTTAOutput) -> tuple[Tensor, Tensor]:
@@ -149,7 +146,7 @@ class Task(ABC):
         return self.classes
 
     def digest(self, logits: Tensor) -> Tensor:
-        """What the witness keeps of them."""
+        """What the check for harm keeps of them."""
         return digest(self.scores(logits))
 
     def scores(self, logits: Tensor) -> Tensor:
@@ -159,10 +156,6 @@ class Task(ABC):
     def probabilities(self, logits: Tensor) -> Tensor:
         """Of each output, (images, outputs)."""
         return logits.softmax(1)
-
-    def answer(self, logits: Tensor, size: tuple[int, int]) -> Tensor:
-        """One image's class or classes, on the host."""
-        return self.scores(logits[None]).argmax().cpu()
 
     def host_config(self) -> Any:
         """The model's config, or a copy that is true to its outputs, for those who read class names from it."""

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..outputs import Classification, LabelScore
-from ..routing.scenes import News
-from ..tallies import Route
+from ..outputs import Classification, LabelScore, Route
 from .base import Batch, Cut, Task, against_zero
 
 CLASSIFICATION = "image-classification"
@@ -24,7 +22,6 @@ class Classifier(Task):
     batch_size = 16
     fewest_images = 8
     advised_images = 100
-    teaches = News.SCENE
     one_class = True
 
     def result(self, kept: Batch, route: Route, cut: Cut) -> Classification:

@@ -10,20 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..experts.standing import ANSWER, SCORE, SEVERAL, digest
 from ..media.placement import WHOLE, Placement
 from ..models.form import boxes_in
 from ..models.network import Network
 from ..numerics import finite
-from ..outputs import Detection, SwiTTAOutput
+from ..outputs import Detection, Route, SwiTTAOutput
 from ..padding import checked_mask, mirrored, windows
-from ..routing.scenes import News
-from ..tallies import Route
 from .base import Batch, Cut, Task
+from .digest import ANSWER, SCORE, SEVERAL, digest
 
 DETECTION = "object-detection"
 THRESHOLD = 0.5  # as in transformers' pipeline
-NO_BOX = 0  # the witness's answer for an image with none above that
+NO_BOX = 0  # the check for harm's answer for an image with none above that
 _SOFTMAX = ("DetrForObjectDetection", "TableTransformerForObjectDetection", "YolosForObjectDetection")
 _LEAST_SCORE = 1e-4
 
@@ -44,7 +42,6 @@ class Detector(Task):
     batch_size = 1
     fewest_images = 8
     advised_images = 64
-    teaches = News.CHANGE
     dense = True
     pads = True
     bears_fog = True
@@ -138,8 +135,8 @@ class Detector(Task):
         return self.probabilities(logits.float()).amax(2).logit(_LEAST_SCORE)
 
     def digest(self, logits: Tensor) -> Tensor:
-        """A road may well show cars alone. So the one answer that the witness knows of is to find nothing."""
+        """A road may well show cars alone. So the one answer that the check for harm knows of is to find nothing."""
         digests = digest(scores := self.scores(logits.detach()))
-        digests[:, SCORE] = scores.amax(1).sigmoid().cpu()
+        digests[:, SCORE] = scores.amax(1).sigmoid()
         digests[:, ANSWER] = torch.where(digests[:, SCORE] > THRESHOLD, SEVERAL, NO_BOX)
         return digests

@@ -11,9 +11,7 @@ from torch import Tensor
 from ..media.picture import LARGE
 from ..media.placement import WHOLE, Placement
 from ..media.scale import BYTE, WORD
-from ..outputs import Segmentation
-from ..routing.scenes import News
-from ..tallies import Route
+from ..outputs import Route, Segmentation
 from .base import Batch, Cut, Task, against_zero
 
 SEGMENTATION = "image-segmentation"
@@ -27,7 +25,6 @@ class Segmenter(Task):
     batch_size = 1
     fewest_images = 4
     advised_images = 16
-    teaches = News.CHANGE  # a frame's moments come from many places and classes, and so hold little of its content
     dense = True
 
     def keep(self, outputs: Batch, size: tuple[int, int], placement: Placement) -> Batch:

@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hf_swiftta.experts.gradient import LOSS_SCALE
 from hf_swiftta.models.norms import norms_in
 from hf_swiftta.outputs import SwiTTAOutput
+from hf_swiftta.step import LOSS_SCALE
 
 _FILE = "method.safetensors"
 

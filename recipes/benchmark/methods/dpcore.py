@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_swiftta.experts.gradient import LOSS_SCALE
-from hf_swiftta.objective import entropy
+from hf_swiftta.corrections.objective import entropy
+from hf_swiftta.step import LOSS_SCALE
 
 from .base import Method, logits_of
 

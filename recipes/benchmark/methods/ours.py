@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_swiftta import cfa, hooks
+from hf_swiftta import hooks
 from hf_swiftta.config import Settings, SwiTTAConfig
+from hf_swiftta.method import cfa
 from hf_swiftta.models.form import boxes_in
 from hf_swiftta.outputs import SwiTTAOutput
 from hf_swiftta.wrapper import SwiTTAWrapper

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hf_swiftta.objective import entropy
+from hf_swiftta.corrections.objective import entropy
 
 from .base import GradientMethod, logits_of, norm_parameters, use_batch_statistics
 

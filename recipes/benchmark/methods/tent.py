@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from hf_swiftta.objective import entropy
+from hf_swiftta.corrections.objective import entropy
 
 from .base import GradientMethod, logits_of, norm_parameters, use_batch_statistics
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -87,13 +87,13 @@ def picture(frame: Frame) -> Image.Image:
 def streams(real: Path | None, photos: Path | None, corruptions: list[str], length: int, seed: int) -> Iterator[Stream]:
     """`real` holds `<set>/<domain>/<class>/`, and `photos` the class folders that are corrupted."""
 
-    def mixed(name: str, source: Source, pool: list[Frame], mixes: tuple[str, ...] = MIXES) -> Iterator[Stream]:
-        for mix in mixes:
+    def mixed(name: str, source: Source, pool: list[Frame]) -> Iterator[Stream]:
+        for mix in MIXES:
             yield Stream(name, mix, source, _drawn(pool, mix, length, _generator(f"{name} {mix} {seed}")))
 
     def control(source: Source, pool: list[Frame]) -> Stream:
-        """Under the mix that is likeliest to pass for a shift."""
-        return replace(next(mixed(f"{source.name}/clean", source, pool, MIXES[-1:])), clean=True)
+        """Each picture once, since a crop is itself a shift; and class by class, which is likeliest to pass for one."""
+        return Stream(f"{source.name}/clean", "in runs", source, tuple(pool), clean=True)
 
     for name, (first, *others) in SETS.items() if real else ():
         assert real is not None

@@ -1,4 +1,4 @@
-"""The losses: feature alignment (Eq. 6 and 7), entropy, and disagreement with CFA."""
+"""The losses: feature alignment (Eq. 6 and 7), and entropy."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .statistics import SourceSpace, running_mean_variance
+from ..statistics import SourceSpace, mean_and_deviation, running_mean_variance
 
-_TINY = 1e-8
 QUIET_RANK, QUIET_SHRINKAGE = 64, 1.0
 
 
@@ -57,9 +56,9 @@ class Target:
         offset = SourceSpace(self.mean, self.basis, self.gain, self.scale, self.scale)(mean)
         return (self.weight * (offset.square() + (deviation - self.deviation).square())).sum()
 
-    def excess_gap(self, running: Tensor, count: int, momentum: float) -> float:
+    def excess_gap(self, running: Tensor, count: int, momentum: float) -> Tensor:
         """The gap of running moments, less what as many clean images would show by chance."""
-        return max(0.0, float(self.gap(running)) - float(self.noise) * running_mean_variance(count, momentum))
+        return (self.gap(running) - self.noise * running_mean_variance(count, momentum)).clamp_min(0)
 
     def slope(self, running: Tensor) -> Tensor:
         """The gap's gradient at the running moments, (2, F).
@@ -72,38 +71,7 @@ class Target:
             return torch.autograd.grad(self.gap(point), point)[0]
 
 
-def mean_and_deviation(moments: Tensor) -> tuple[Tensor, Tensor]:
-    mean, square = moments
-    return mean, (square - mean.square()).clamp_min(_TINY).sqrt()
-
-
-def shifted(moments: Tensor, offset: Tensor) -> Tensor:
-    """The moments, (images, 2, F), of features less an offset an image, (images, F)."""
-    mean, square = moments.unbind(1)
-    return torch.stack([mean - offset, square - offset * (2 * mean - offset)], dim=1)
-
-
 def entropy(logits: Tensor) -> Tensor:
     """(images, classes, ...) to (images, ...)."""
     log_probabilities = logits.float().log_softmax(1)
     return -(log_probabilities.exp() * log_probabilities).sum(1)
-
-
-def disagreement(logits: Tensor, beliefs: Tensor) -> Tensor:
-    """Cross-entropy to fixed beliefs: two of (images, classes) to (images,). Where they agree it has no gradient."""
-    return torch.nn.functional.cross_entropy(logits.float(), beliefs.detach().float().softmax(1), reduction="none")
-
-
-def class_direction(logits: Tensor, prototypes: Tensor) -> Tensor:
-    """What the predicted class says about the features: (images, classes) and (classes, F) to (images, F).
-
-    A run of one class shifts the features as a new domain would. Aligning them less a multiple
-    of this keeps an expert from learning to hide the class.
-    """
-    return logits.detach().float().softmax(1) @ prototypes
-
-
-def fit_class_term(features: Tensor, directions: Tensor) -> Tensor:
-    """The least-squares multiple of `directions` in `features`, both (images, F)."""
-    centred = directions - directions.mean(0)
-    return (features * centred).sum() / centred.square().sum().clamp_min(_TINY)

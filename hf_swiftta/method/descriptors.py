@@ -8,14 +8,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..dct import PatchDCT, spectrum
 from ..models.network import Network
 from ..models.norms import Norm
 from ..models.points import Point
 from ..models.targets import Targets
-from ..numerics import finite, full_precision
-from ..objective import mean_and_deviation
-from ..spectrum import PatchDCT, spectrum
-from ..statistics import describe, raw_moments, standardised
+from ..numerics import full_precision
+from ..statistics import describe, mean_and_deviation, raw_moments, standardised
 
 SPECTRUM_WEIGHT = 0.2  # in a descriptor, beside the features
 SPECTRUM_SIDE = 8  # of its patches, for a model that has none of its own, or only small ones
@@ -27,22 +26,19 @@ class Describer(ABC):
     point: Point | None = None  # if a pass of the whole model shows all that it needs, it is here
 
     @abstractmethod
-    def look(self, inputs: Inputs) -> Tensor:
+    def read(self, inputs: Inputs) -> Tensor:
         """What it needs of the network, from a pass of its own."""
 
     @abstractmethod
     def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor: ...
 
     def describe(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        return finite(self.on_device(pixels, hidden).cpu())
-
-    def on_device(self, pixels: Tensor, hidden: Tensor) -> Tensor:
-        """Descriptors, (images, width), given what `look` gives."""
+        """Descriptors, (images, width), given what `read` gives."""
         with full_precision(pixels):
             return self._summary(pixels, hidden)
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        return self.describe(inputs["pixel_values"], self.look(inputs))
+        return self.describe(inputs["pixel_values"], self.read(inputs))
 
     def source_descriptor(self) -> Tensor | None:
         """The mean descriptor of clean images, if the model itself holds it."""
@@ -57,7 +53,7 @@ class Features(Describer):
     def __init__(self, network: Network, norm: Norm) -> None:
         self.network, self.norm, self.point, self.width = network, norm, network.route_point(norm), 2 * norm.width
 
-    def look(self, inputs: Inputs) -> Tensor:
+    def read(self, inputs: Inputs) -> Tensor:
         return self.network.up_to(self.point, inputs)
 
     def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
@@ -77,7 +73,7 @@ class BatchNormFeatures(Features):
         return torch.cat([torch.zeros_like(variance), (variance / (variance + self.norm.eps)).sqrt()])
 
 
-class Glance(Describer):
+class Subsampled(Describer):
     """Features, from as little of the image as will do, and its spectrum, which costs next to nothing.
 
     For a model with no norm to read, each colour's mean and deviation stand for the features.
@@ -91,8 +87,8 @@ class Glance(Describer):
         self.dct = PatchDCT(network.channels, *(own if min(own) >= side or network.prompted_blocks else (side, side)))
         self.width = (features.width if features else 2 * network.channels) + self.dct.size
 
-    def look(self, inputs: Inputs) -> Tensor:
-        return self.network.glance(self.features.point, inputs) if self.features else inputs["pixel_values"]
+    def read(self, inputs: Inputs) -> Tensor:
+        return self.network.subsampled_up_to(self.features.point, inputs) if self.features else inputs["pixel_values"]
 
     def _summary(self, pixels: Tensor, hidden: Tensor) -> Tensor:
         if self.features:
@@ -106,13 +102,13 @@ class Glance(Describer):
 def describers(network: Network, targets: Targets) -> tuple[Describer, Describer]:
     """The paper's router's, and that of the others."""
     if targets.route is None:
-        return (glance := Glance(network, None)), glance
+        return (subsampled := Subsampled(network, None)), subsampled
     norm = network.norms[targets.route]
     whole = (BatchNormFeatures if norm.running else Features)(network, norm)
     if network.findings.form.boxes:  # Its equaliser needs the route first, and even its early layers are dear.
-        return whole, Glance(network, None)
+        return whole, Subsampled(network, None)
     # Only a classifier with an equaliser must be routed in a pass of its own anyway.
     ahead = network.prompted_blocks or (
         network.patch_projection and not (targets.statistics or network.findings.form.dense)
     )
-    return whole, Glance(network, whole) if ahead else whole
+    return whole, Subsampled(network, whole) if ahead else whole

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .devices import constant
-from .spectrum import patches, plane_dct, recoloured, tiled
+from ..dct import patches, plane_dct, recoloured, tiled
+from ..devices import constant
 
 BLOCK, HALF = 8, 4  # four grids of such blocks overlap
 THRESHOLD = 2.25  # in deviations of the noise

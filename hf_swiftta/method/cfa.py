@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .config import Settings
-from .routing.scenes import ALIKE, SIDE
+from ..config import Settings
+from ..frames import SAME_SCENE, SIDE
 
 #: One context per stream, the least recently used first.
 Contexts = Mapping[str, Tensor]
@@ -45,52 +45,39 @@ class Aggregator(ABC):
         contexts: Contexts,
         frames: Sequence[Tensor],
         streams: Sequence[str],
-        outlines: Tensor | None = None,
-        at_home: Sequence[bool] | None = None,
-        scored: bool = True,
+        thumbnails: Tensor | None = None,
+        as_calibrated: Sequence[bool] | None = None,
     ) -> tuple[list[Tensor], Contexts]:
         """Each frame's logits, (classes,), as log-probabilities in its stream's context; and the new contexts.
 
-        With no `outlines`, every frame is a scene of its own. A frame that is `at_home` is protected as a sure one is.
-        A frame whose outline is all zeros shows nothing: it keeps its own answer, and leaves the context as it was.
+        With no `thumbnails`, every frame is a scene of its own. A frame that is `as_calibrated` is never overruled.
+        A frame whose thumbnail is all zeros shows nothing: it keeps its own answer, and leaves the context as it was.
         """
         contexts, results = dict(contexts), []
-        empty = [False] * len(frames) if outlines is None else (outlines == 0).all(1).tolist()
-        outlines = torch.zeros(len(frames), SIDE**2) if outlines is None else outlines
-        for logits, stream, outline, home, skipped in zip(
-            frames, streams, outlines, at_home or [False] * len(frames), empty, strict=True
+        empty = [False] * len(frames) if thumbnails is None else (thumbnails == 0).all(1).tolist()
+        thumbnails = torch.zeros(len(frames), SIDE**2) if thumbnails is None else thumbnails
+        for logits, stream, thumbnail, known, skipped in zip(
+            frames, streams, thumbnails, as_calibrated or [False] * len(frames), empty, strict=True
         ):
             alone = logits.float().log_softmax(0)
             if skipped:
                 results.append(alone)
                 continue
-            result, contexts[stream] = self.step(contexts.pop(stream, None), alone, outline)
+            result, contexts[stream] = self.step(contexts.pop(stream, None), alone, thumbnail)
             if len(contexts) > self.settings.max_streams:
                 del contexts[next(iter(contexts))]
             # A confident frame outranks its context, or a one-frame event could never show.
-            protected = (0.0 if home else alone.max()) > math.log(self.settings.cfa_protect)
-            result = self.scored(alone, result) if scored else result
+            protected = (0.0 if known else alone.max()) > math.log(self.settings.cfa_protect)
+            result = self.scored(alone, result)
             results.append(alone if protected and result.argmax() != alone.argmax() else result)
         return results, contexts
-
-    def preview(self, contexts: Contexts, streams: Sequence[str]) -> Callable[[Tensor, Tensor], Tensor]:
-        """A function that puts one batch of logits after another in context, on a private copy of the contexts."""
-        names = iter(streams)
-
-        def in_context(logits: Tensor, outlines: Tensor) -> Tensor:
-            nonlocal contexts
-            own = [next(names) for _ in logits]
-            results, contexts = self(contexts, logits.cpu().unbind(), own, outlines, scored=False)
-            return torch.stack(results).to(logits.device)
-
-        return in_context
 
     def scored(self, frame: Tensor, posterior: Tensor) -> Tensor:
         """The log-probabilities to report, given the frame's own and those that `step` gave."""
         return posterior
 
     @abstractmethod
-    def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, context: Tensor | None, frame: Tensor, thumbnail: Tensor) -> tuple[Tensor, Tensor]:
         """One frame's log-probabilities, (classes,), in context; and the next context."""
 
     @abstractmethod
@@ -104,7 +91,7 @@ class Window(Aggregator):
     Log-probabilities stand in for logits: the two differ by a constant a frame, which softmax ignores.
     """
 
-    def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, context: Tensor | None, frame: Tensor, thumbnail: Tensor) -> tuple[Tensor, Tensor]:
         newest_first = frame[None] if context is None else torch.cat([frame[None], context])
         newest_first = newest_first[: self.settings.cfa_window]
         averages = (newest_first.cumsum(0) / torch.arange(1, len(newest_first) + 1)[:, None]).log_softmax(1)
@@ -117,13 +104,13 @@ class Window(Aggregator):
 class Chains(NamedTuple):
     """The filter's context, which is stored as these end to end."""
 
-    beliefs: Tensor  # (len(STAY), classes)
-    verdict: Tensor  # (classes,): the chains' mixture
+    posteriors: Tensor  # (len(STAY), classes)
+    mixture: Tensor  # (classes,): the chains' mixture
     shares: Tensor  # (classes,)
     evidence: Tensor  # (2, len(STAY)): from frames that began a scene, and from those that continued one
     frames: Tensor  # (): behind the shares
     continued: Tensor  # (): whether the last frame did
-    outline: Tensor  # (SIDE ** 2,): of the last frame
+    thumbnail: Tensor  # (SIDE ** 2,): of the last frame
 
     @classmethod
     def start(cls, classes: int) -> Chains:
@@ -153,29 +140,31 @@ class Filter(Aggregator):
     probabilities are far too sure.
     """
 
-    def step(self, context: Tensor | None, frame: Tensor, outline: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, context: Tensor | None, frame: Tensor, thumbnail: Tensor) -> tuple[Tensor, Tensor]:
         classes, stay = len(frame), torch.tensor(STAY)[:, None]
         last = Chains.unpacked(context, classes)
         # The chain with p = 0 holds the last frame's own probabilities.
-        if context is not None and _repeats(frame.exp(), last.beliefs[0]):
-            return (_log(last.verdict) - _log(last.beliefs[0]) + frame).log_softmax(0), context
-        continues = int(last.outline @ outline > ALIKE)
-        beliefs = last.beliefs if continues == last.continued else last.verdict
+        if context is not None and _repeats(frame.exp(), last.posteriors[0]):
+            return (_log(last.mixture) - _log(last.posteriors[0]) + frame).log_softmax(0), context
+        continues = int(last.thumbnail @ thumbnail > SAME_SCENE)
+        posteriors = last.posteriors if continues == last.continued else last.mixture
         heed, even = 1 / (1 + (classes / FEW) ** 4), torch.tensor(1 / classes)
         prior, guess = even.lerp(last.shares, heed), even.lerp(last.shares, max(heed, LEAST_HEED))
-        beliefs, foreseen = beliefs / prior, frame.exp()
-        advantage = (beliefs * foreseen).sum(-1, keepdim=True) / (guess / prior * foreseen).sum()
-        beliefs = ((stay * beliefs + 1 - stay).log() + frame).log_softmax(1)
+        posteriors, foreseen = posteriors / prior, frame.exp()
+        advantage = (posteriors * foreseen).sum(-1, keepdim=True) / (guess / prior * foreseen).sum()
+        posteriors = ((stay * posteriors + 1 - stay).log() + frame).log_softmax(1)
 
         evidence, doubt = last.evidence.clone(), max(LEAST_DOUBT, DOUBT * math.log(classes))
         own = FORGETTING * evidence[continues] + foreseen.max() ** TRUST * (stay * advantage + 1 - stay).log()[:, 0]
         evidence[continues] = own - own.max()
         evidence[continues, 0].clamp_(min=-doubt - MOST_LEAD)
-        result = (beliefs + (evidence[continues, :, None] + doubt * (stay == 0)).log_softmax(0)).logsumexp(0)
+        result = (posteriors + (evidence[continues, :, None] + doubt * (stay == 0)).log_softmax(0)).logsumexp(0)
 
         frames = (last.frames + 1).clamp(max=SHARE_MEMORY)
         shares = last.shares.lerp(foreseen, 1 / (frames + SHARE_PRIOR))
-        now = Chains(beliefs.exp(), result.exp(), shares, evidence, frames, torch.tensor(float(continues)), outline)
+        now = Chains(
+            posteriors.exp(), result.exp(), shares, evidence, frames, torch.tensor(float(continues)), thumbnail
+        )
         return result, now.packed()
 
     def scored(self, frame: Tensor, posterior: Tensor) -> Tensor:

@@ -1,68 +1,82 @@
-"""The equaliser: a gain for each frequency and colour of a model's patches. It is measured, and needs no gradient."""
+"""Spectrum: a gain for each frequency and colour of a model's patches. The config calls it the equaliser."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..config import Settings
+from ..dct import FLOOR, PatchDCT, spectrum
 from ..hooks import Arguments, Taps
 from ..models.edits import Edit, Shift, Value
 from ..models.points import Point
+from ..models.targets import Targets
 from ..numerics import full_precision
-from ..spectrum import FLOOR, PatchDCT, spectrum
+from ..statistics import track
+from ..tasks.base import Batch, Task
+from .base import Correction, Reader, Shapes, Tensors, Update
 
 STRENGTH = 0.5  # of the way to the source's spectrum. All the way would turn a blur's lost detail into noise
 MOST_GAIN = 32
-PRIOR_SCENES = 3  # what an expert starts from counts as so many scenes: the spectrum of one is mostly its content
+PRIOR_IMAGES = 3  # an expert starts as if it had seen so many clean images: the spectrum of one is mostly its content
 
 
-class Equaliser:
+class Spectrum(Correction):
     """Filters the input of a patch embedding, so that a domain's patches vary more as clean ones do.
 
     An image's profile is its spectrum, then its tones: the mean and the mean square of each colour's flat coefficient.
-    An expert keeps its offset, which is its images' mean profile less the source's. Zeros change no bit.
+    An expert keeps `offset`, which is its images' mean profile less the source's. Zeros change no bit.
     """
 
-    def __init__(self, projection: nn.Conv2d) -> None:
-        self.projection, self.dct = projection, PatchDCT(*projection.weight.shape[1:])
+    name = "spectrum"
+    acts_on_pixels = True
+
+    def __init__(self, task: Task, targets: Targets, settings: Settings) -> None:
+        super().__init__(task, targets, settings)
+        assert self.network.patch_projection is not None
+        self.projection = self.network.patch_projection
+        self.dct = PatchDCT(*self.projection.weight.shape[1:])
         self.widths = [self.dct.size, self.dct.channels, self.dct.channels]
 
-    def initial(self) -> Tensor:
-        return torch.zeros(sum(self.widths))
+    @classmethod
+    def fits(cls, task: Task, targets: Targets) -> bool:
+        return task.network.patch_projection is not None and not (targets.statistics or task.dense)
 
-    def survey(self, taps: Taps) -> Callable[[], Tensor]:
-        """After the pass, the result gives the images' profiles."""
+    @property
+    def enabled(self) -> bool:
+        return self.settings.equaliser
+
+    def observe(self, taps: Taps, inputs: Batch) -> Reader:
         seen: list[Tensor] = []
         taps.before[self.projection].append(lambda arguments: seen.append(arguments[0]))
-        return lambda: _profiles(self.dct(seen[0]))
+        return lambda _: {"profile": _profiles(self.dct(seen[0]))}
 
-    def terms(self, source: Tensor, offsets: Tensor) -> dict[str, Tensor]:
-        gain, shift = self._filter(source.to(offsets.device), offsets)
-        return {"boost": gain - 1, "tone": shift}
+    def source_shapes(self) -> Shapes:
+        return {"profile": (sum(self.widths),)}
 
-    def apply(self, taps: Taps, terms: Mapping[str, Tensor]) -> Callable[[], Tensor]:
-        """Filter each image by its row of terms. After the pass, the result gives the images' own profiles."""
-        seen: list[Tensor] = []
+    def start(self, source: Tensors) -> Tensors:
+        return {"offset": torch.zeros_like(source["profile"])}
 
+    def update(self, source: Tensors, state: Tensors, update: Update) -> Tensors:
+        offsets = update.measured["profile"] - source["profile"]
+        return {"offset": track(state["offset"], update.earlier + PRIOR_IMAGES, offsets, self.settings.router_momentum)}
+
+    def parameters(self, source: Tensors, state: Tensors) -> Tensors:
+        gain, shift = self._filter(source["profile"], state["offset"][None])
+        return {"boost": gain[0] - 1, "tone": shift[0]}
+
+    def apply(self, taps: Taps, source: Tensors, rows: Tensors, inputs: Batch) -> Batch:
         def filtered(arguments: Arguments) -> Arguments:
             with full_precision(arguments[0]):
-                seen.append(self.dct(arguments[0]))
-                return (self.dct.add(arguments[0], seen[-1] * terms["boost"] + terms["tone"]),)
+                return (self.dct.add(arguments[0], self.dct(arguments[0]) * rows["boost"] + rows["tone"]),)
 
         taps.before[self.projection].append(filtered)
-        return lambda: _profiles(seen[0])
+        return inputs
 
-    def drawn(self, source: Tensor, offsets: Tensor) -> Tensor:
-        """Which images lie on a ground so bright that they are drawings, and no photos seen through a filter."""
-        (clean_mean, clean_deviation), (mean, _) = self._tones(source), self._tones(source + offsets)
-        return mean[:, 0] > clean_mean[0] + clean_deviation[0]
-
-    def fold(self, source: Tensor, offset: Tensor) -> list[Edit]:
+    def fold(self, source: Tensors, state: Tensors) -> list[Edit]:
         """The filter is symmetric, so to filter the projection's kernels is to filter its input."""
         weight, bias = self.projection.weight, self.projection.bias
-        gain, shift = self._filter(source.to(weight.device), offset.to(weight.device)[None])
+        gain, shift = self._filter(source["profile"], state["offset"][None])
         with full_precision(gain):
             kernels = self.dct(weight)
             filtered = self.dct.add(weight, kernels * (gain - 1))

@@ -6,27 +6,68 @@ It is decided for each frame alone, and has nothing to learn.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..devices import constant, traced
+from ..frames import blank
+from ..hooks import Taps
+from ..models.edits import Edit, Pixels
+from ..numerics import full_precision
+from ..padding import pasted
+from ..tasks.base import Batch
+from .base import Correction, Reader, Shapes, Tensors
 from .denoiser import denoise
-from .devices import constant, traced
-from .numerics import full_precision
-from .padding import pasted
-from .routing.scenes import blank
 
 CUTOFF = 0.005  # of a frame's pixels, at either end, lie outside its range
 SAMPLED_SIDE = 64  # a range is read from about this many pixels each way
 RAREST, FAINTEST = 0.02, 0.6  # clean frames have at least the range of this centile, or this share of the median's
-FAINTEST_FOG = 0.35  # that share, for a model that does better on fog as it is than with the veil taken away
+FAINTEST_FOG = 0.35  # that share, for a model that does better on fog as it is than with its haze taken away
 BEGINS, COMPLETE = 0.9, 0.7  # the correction fades in between these shares of that range
 WIDEST, MOST_GAIN, LEAST_GAMMA = 0.92, 64.0, 0.4
 WHITE_BALANCE = 0.3  # of the way to the clean frames' mean colour. The rest of a cast is likelier to be content
 
 
+class Exposure(Correction):
+    name = "exposure"
+
+    @property
+    def enabled(self) -> bool:
+        return self.settings.exposure
+
+    def observe_clean(self, taps: Taps, inputs: Batch) -> Reader:
+        return lambda _: {"sample": sample(inputs["pixel_values"])}
+
+    def calibrate(self, measured: Tensors, black_and_white: Tensor) -> Tensors:
+        return vars(Levels.fit(measured["sample"], black_and_white, self.task.bears_fog))
+
+    def source_shapes(self) -> Shapes:
+        colours = dict.fromkeys(("black", "white", "colour"), (self.network.channels,))
+        return {**colours, "usual": (), "least": (), "peak": ()}
+
+    def accepts(self, source: Tensors, state: Tensors) -> bool:
+        return bool((source["black"] != source["white"]).all())
+
+    def preprocess(self, source: Tensors, pixels: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+        levels = Levels(**source)
+        strength = levels.strength(pixels).masked_fill(empty, 0)
+        return levels(pixels, strength), strength > 0.5
+
+    def fold(self, source: Tensors, state: Tensors) -> list[Edit]:
+        does = "serves dark or faint frames, each of which is first corrected"
+        return [Pixels(partial(_exposed, source), does, "exposure", before_routing=True)]
+
+
+def _exposed(source: Tensors, pixels: Tensor) -> Tensor:
+    levels = Levels(**{name: tensor.to(pixels.device) for name, tensor in source.items()})
+    with full_precision(pixels):
+        return levels(pixels, levels.strength(pixels) * ~blank(pixels))
+
+
 @dataclass(frozen=True, eq=False)  # torch.compile 2.10 cannot call one that compares by its fields
-class Exposure:
+class Levels:
     """What clean frames are like, on a scale from black, 0, to white, 1."""
 
     black: Tensor  # (C,): as pixel values
@@ -34,58 +75,42 @@ class Exposure:
     colour: Tensor  # (C,): the mean
     usual: Tensor  # (): the median range of brightness
     least: Tensor  # (): the range that nearly all reach
-    peak: Tensor | None = None  # (): the brightness that nearly all reach, if `least` is too low to tell the dark
-
-    @staticmethod
-    def shapes(channels: int) -> dict[str, tuple[int, ...]]:
-        return {"black": (channels,), "white": (channels,), "colour": (channels,), "usual": (), "least": ()}
+    peak: Tensor  # (): the brightness that nearly all reach, if `least` is too low to tell the dark; or else 0
 
     @classmethod
-    def fit(cls, samples: Tensor, ends: Tensor | None, bears_fog: bool = False) -> Exposure:
-        """From `sample` of clean frames. `ends`, (2, C), is black and white; by default, the extremes seen."""
-        black, white = (samples.amin((0, 2)), samples.amax((0, 2))) if ends is None else ends
-        white = torch.where(white == black, black + 1, white)
+    def fit(cls, samples: Tensor, ends: Tensor, bears_fog: bool = False) -> Levels:
+        """From `sample` of clean frames. `ends`, (2, C), is black and white."""
+        black, white = ends
         values = (samples - black[:, None]) / (white - black)[:, None]
         low, high = _ends(values)
         usual = (high - low).median()
         least = torch.minimum((high - low).quantile(RAREST), (FAINTEST_FOG if bears_fog else FAINTEST) * usual)
         peak = torch.minimum(high.quantile(RAREST), torch.maximum(values.mean(), FAINTEST * usual))
-        return cls(black.contiguous(), white, values.mean((0, 2)), usual, least, peak if bears_fog else None)
-
-    def to(self, device: torch.device) -> Exposure:
-        return Exposure(**{name: part.to(device) for name, part in vars(self).items() if part is not None})
+        return cls(black.clone(), white.clone(), values.mean((0, 2)), usual, least, peak * bears_fog)
 
     def strength(self, pixels: Tensor) -> Tensor:
         """How fully each of some frames, (images, C, H, W), is to be corrected, from 0 to 1."""
         low, high = _ends((sample(pixels) - self.black[:, None]) / (self.white - self.black)[:, None])
         reached = (high - low) / self.least
-        if self.peak is not None:
-            reached = torch.where(self.peak > 0, torch.minimum(reached, high / self.peak), reached)
+        reached = torch.where(self.peak > 0, torch.minimum(reached, high / self.peak), reached)
         return ((BEGINS - reached) / (BEGINS - COMPLETE)).nan_to_num(0).clamp(0.0, 1.0)
 
-    def __call__(self, pixels: Tensor, strength: Tensor, on_host: Tensor | None = None) -> Tensor:
-        """The frames, corrected so fully. At 0, no bit changes. `on_host` is `strength`, if it has been fetched."""
+    def __call__(self, pixels: Tensor, strength: Tensor) -> Tensor:
+        """The frames, corrected so fully. At 0, no bit changes. The host waits for `strength`, to spare the others."""
         if torch.jit.is_tracing():  # which knows no branches
             return self._corrected(pixels, strength)
         if traced(pixels):
             return torch.cond((strength > 0).any(), self._corrected, _unchanged, (pixels, strength))
-        rows = (strength.cpu() if on_host is None else on_host).nonzero().flatten().tolist()
-        windows = (slice(row, row + 1) for row in rows)
+        windows = (slice(row, row + 1) for row, needed in enumerate(strength.tolist()) if needed)
         return pasted(pixels, [(own, self._corrected(pixels[own], strength[own])) for own in windows])
-
-    def correct(self, pixels: Tensor) -> Tensor:
-        """Both steps, for an exported expert."""
-        own = self.to(pixels.device)
-        with full_precision(pixels):
-            return own(pixels, own.strength(pixels) * ~blank(pixels))
 
     def _corrected(self, pixels: Tensor, strength: Tensor) -> Tensor:
         black, span = self.black[:, None, None], (self.white - self.black)[:, None, None]
         frames, strength = (pixels.float() - black) / span, strength[:, None, None, None]
-        corrected = black + span * frames.lerp(self._lift(denoise(frames)), strength)
+        corrected = black + span * frames.lerp(self._brightened(denoise(frames)), strength)
         return torch.where(strength > 0, corrected.to(pixels.dtype), pixels).contiguous()
 
-    def _lift(self, frames: Tensor) -> Tensor:
+    def _brightened(self, frames: Tensor) -> Tensor:
         """The gain that restores the range or the brightness, whichever is more; then a gamma for what is missing."""
         colour, own = self.colour.clamp_min(0.01)[None, :, None], sample(frames)
         cast = _shares(colour) / _shares(own.mean(2, keepdim=True).clamp_min(0.0) + 0.005)
@@ -99,7 +124,7 @@ class Exposure:
         shift = (level - gain * mean).maximum(margin - gain * low).minimum(1 - margin - gain * high)
         reached = (gain * own + shift).clamp(0.001, 0.999).mean((1, 2), keepdim=True)
         gamma = (level.log() / reached.log()).clamp(LEAST_GAMMA, 1.0)
-        # The veil that is taken away has the frame's own colour. A grey one would leave that to be amplified.
+        # The haze offset that is taken away has the frame's own colour. A grey one would leave that to be amplified.
         shifts = shift + gain * low * (1 - _shares(own.mean(2, keepdim=True).clamp_min(1e-6)))
         return (
             ((gain * balance)[..., None] * frames + shifts[..., None]).clamp(0.0, 1.0).log() * gamma[..., None]

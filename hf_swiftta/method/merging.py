@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from ..routing.router import Draft, Router
-from .bank import Bank
-from .course import Course
-from .learner import Expert, Learner
+from .bank import Bank, merged
+from .expert import Calibrated, Expert
+from .router import Draft, Router
 
 
-def pooled(own: Bank, other: Bank, router: Router, learner: Learner) -> tuple[Bank, dict[int, int]]:
+def pooled(own: Bank, other: Bank, router: Router, corrections: Calibrated) -> tuple[Bank, dict[int, int]]:
     """`own` with what `other` has learnt, and the id that each of `other`'s experts has in it."""
     draft, experts = Draft(own.domains, router.settings.max_experts), dict(own.experts)
     ids = _partners(own, other, router)
@@ -26,9 +25,9 @@ def pooled(own: Bank, other: Bank, router: Router, learner: Learner) -> tuple[Ba
             continue
         row, ours = draft.ids.index(ids[their_id]), experts[ids[their_id]]
         share = _share(ours, theirs)
-        experts[ids[their_id]] = _combined(ours, theirs, share, learner)
+        experts[ids[their_id]] = ours.joined(theirs, share, corrections)
         draft.centroids[row] = draft.centroids[row].lerp(centroid, share)
-        draft.counts[row] += round(scenes * theirs.news_to(ours) / max(theirs.images, 1))
+        draft.counts[row] += round(scenes * theirs.unknown_to(ours) / max(theirs.images, 1))
 
     draft.fixed |= {expert_id for expert_id, expert in experts.items() if expert.pinned}
     while len(draft.ids) - 1 > draft.capacity:
@@ -39,9 +38,8 @@ def pooled(own: Bank, other: Bank, router: Router, learner: Learner) -> tuple[Ba
             )
         gone, heir, _ = draft.merges[-1]
         ids = {their_id: heir if expert_id == gone else expert_id for their_id, expert_id in ids.items()}
-    if not torch.equal(draft.centroids, own.domains.centroids):
-        draft.remeasure()
-    return Bank.after(draft.finish(), draft.merges, experts, learner), {i: ids[i] for i in other.experts}
+    bank = replace(own, domains=draft.finish(), experts=merged(experts, draft.merges, corrections))
+    return bank, {i: ids[i] for i in other.experts}
 
 
 def _partners(own: Bank, other: Bank, router: Router) -> dict[int, int]:
@@ -53,7 +51,7 @@ def _partners(own: Bank, other: Bank, router: Router) -> dict[int, int]:
     for row, (own_id, ours) in enumerate(own.experts.items(), start=1):
         for their_row, (their_id, theirs) in enumerate(other.experts.items(), start=1):
             ends = own.domains.centroids[row], other.domains.centroids[their_row]
-            known, outgrown = (a.images > 0 and not a.news_to(b) for a, b in ((theirs, ours), (ours, theirs)))
+            known, outgrown = (a.images > 0 and not a.unknown_to(b) for a, b in ((theirs, ours), (ours, theirs)))
             if ours.pinned and theirs.pinned and not _alike(ours, theirs):
                 continue
             scenes = own.domains.counts[row], other.domains.counts[their_row]
@@ -68,28 +66,14 @@ def _partners(own: Bank, other: Bank, router: Router) -> dict[int, int]:
 
 
 def _alike(first: Expert, second: Expert) -> bool:
-    pairs = [(first.spectrum, second.spectrum), *((own, second.tensors[name]) for name, own in first.tensors.items())]
-    return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
+    ours, theirs = ({(n, k): t.cpu() for n, own in e.state.items() for k, t in own.items()} for e in (first, second))
+    return ours.keys() == theirs.keys() and all(torch.equal(tensor, theirs[key]) for key, tensor in ours.items())
 
 
 def _share(ours: Expert, theirs: Expert) -> float:
     """Of `theirs` in the result. Both started from what they inherited, so only what each has added weighs."""
-    rank = [(expert.pinned, not expert.standing.fault) for expert in (ours, theirs)]
+    rank = [(expert.pinned, not expert.health.fault) for expert in (ours, theirs)]
     if rank[0] != rank[1]:
         return float(rank[1] > rank[0])
-    own_news, their_news = ours.news_to(theirs), theirs.news_to(ours)
-    return 0.0 if ours.pinned else their_news / max(own_news + their_news, 1)
-
-
-def _combined(ours: Expert, theirs: Expert, share: float, learner: Learner) -> Expert:
-    combined = ours.joined(theirs, share, learner)
-    if not 0 < share < 1:
-        return combined
-    # Its domain is no wider than before, so it does not start again at its first step size.
-    first, second = ours.course, theirs.course
-    course = Course(
-        age=max(first.age, second.age),
-        settled=first.settled and second.settled,
-        rollbacks=max(first.rollbacks, second.rollbacks),
-    )
-    return replace(combined, course=course)
+    own_images, their_images = ours.unknown_to(theirs), theirs.unknown_to(ours)
+    return 0.0 if ours.pinned else their_images / max(own_images + their_images, 1)

@@ -1,0 +1,146 @@
+"""Re-centring: take a domain's bias from the features that the head reads."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hooks import Taps
+from ..models.edits import Edit, Shift, Value
+from ..models.head import is_plain
+from ..models.points import Point
+from ..models.targets import Targets
+from ..statistics import track
+from ..tasks.base import Batch, Task
+from . import class_means
+from .base import Correction, Reader, Shapes, Tensors, Update
+
+MOMENTUM = 0.99  # A shorter memory follows runs of one class, and a longer one lags behind the other corrections
+PRIOR_IMAGES = 8  # an offset counts in half once so many images are behind it
+PRIOR_IMAGES_A_CLASS = 2  # and so many more if the shares are unknown: few images say little about many classes
+# With unknown shares, the correction fades in as this share of the logits' mean square is variance, and not offset.
+BEGINS, COMPLETE = 0.6, 0.8
+
+
+class Recentring(Correction):
+    """The offset is the stream's mean feature, less the mean that clean images would have under its class shares.
+
+    If those are not given, they are taken to be even. A stream that one class fills has a large offset too, but its
+    logits then vary little. So the offset is taken away only while it is small beside their variance.
+
+    An expert keeps `mean`, its images' mean feature; `square`, their logits' mean square; and the `bias` to take away.
+    """
+
+    name = "recentring"
+
+    @classmethod
+    def fits(cls, task: Task, targets: Targets) -> bool:
+        return task.network.head.has_slopes
+
+    @property
+    def enabled(self) -> bool:
+        return self.settings.recentre
+
+    def directions(self, device: torch.device) -> Tensor:
+        """How each class's logit depends on the features, less what a softmax would ignore: (classes, F)."""
+        slopes = self.task.scores(self.network.head.slopes(device).T).T / len(self.network.head.points)
+        return slopes - slopes.mean(0)
+
+    def observe(self, taps: Taps, inputs: Batch) -> Reader:
+        head, images, seen = self.network.head, len(inputs["pixel_values"]), dict[Point, Tensor]()
+
+        def keep(point: Point, hidden: Tensor) -> None:
+            seen[point] = point.tokens(hidden.detach(), images).float().mean(1)
+
+        def read(logits: Tensor) -> Tensors:
+            if len(seen) < len(head.points):  # an auxiliary head, which an untraced model's last layer may be
+                return {"features": logits.new_zeros(images, head.width, dtype=torch.float32)}
+            return {"features": torch.cat([seen[point] for point in head.points], dim=1)}
+
+        for point in head.points:
+            point.tap(taps, partial(keep, point))
+        return read
+
+    def observe_clean(self, taps: Taps, inputs: Batch) -> Reader:
+        read = self.observe(taps, inputs)
+        return lambda logits: {**read(logits), "logits": self.task.scores(logits.float())}
+
+    def calibrate(self, measured: Tensors, black_and_white: Tensor) -> Tensors:
+        features, logits = measured["features"], measured["logits"]
+        directions, probabilities = self.directions(self.network.device).cpu(), logits.softmax(1)
+        source = class_means.fit(features, probabilities, directions)
+        class_free = features - probabilities @ class_means.class_means(source, directions)
+        # Where a model that sees nothing should land: the features near the clean mean at which all classes tie.
+        neutral = features.mean(0) - torch.linalg.pinv(directions, rtol=0.01) @ (logits.mean(0) - logits.mean())
+        return source | {
+            "mean": class_free.mean(0),
+            "neutral": neutral,
+            "within": (class_free @ directions.T).var(0).sum(),
+        }
+
+    def source_shapes(self) -> Shapes:
+        width = self.network.head.width
+        return {**class_means.shapes(width), "mean": (width,), "neutral": (width,), "within": ()}
+
+    def accepts(self, source: Tensors, state: Tensors) -> bool:
+        return class_means.accepts(source, len(self.task.classes))
+
+    def start(self, source: Tensors) -> Tensors:
+        return {**dict.fromkeys(("mean", "bias"), torch.zeros_like(source["mean"])), "square": 0 * source["within"]}
+
+    def update(self, source: Tensors, state: Tensors, update: Update) -> Tensors:
+        features = update.measured["features"] - source["neutral"]
+        directions, images = self.directions(features.device), update.earlier + len(features)
+        mean = track(state["mean"], update.earlier, features, MOMENTUM)
+        square = track(state["square"], update.earlier, (features @ directions.T).square().sum(1), MOMENTUM)
+        variance = (square - (directions @ mean).square().sum()).clamp_min(1e-12)
+
+        given = class_means.given_shares(self.settings.class_shares, mean)
+        shares = mean.new_full((len(directions),), 1 / len(directions)) if given is None else given
+        means = class_means.class_means(source, directions)
+        centre = shares @ means
+        # A shift shrinks what the logits say of the class, and the clean mean is shrunk alike.
+        expected = source["within"] + self._variance(means - centre, shares, directions)
+        offset = mean - (variance / expected).sqrt().clamp(max=1) * (source["mean"] + centre - source["neutral"])
+
+        images, prior = min(images, round(1 / (1 - MOMENTUM))), PRIOR_IMAGES
+        if given is None:
+            varied = variance / (variance + (directions @ offset).square().sum())
+            offset = offset * ((varied - BEGINS) / (COMPLETE - BEGINS)).clamp(0, 1)
+            prior += PRIOR_IMAGES_A_CLASS * len(directions)
+        return {"mean": mean, "square": square, "bias": offset * images / (images + prior)}
+
+    @staticmethod
+    def _variance(means: Tensor, shares: Tensor, directions: Tensor) -> Tensor:
+        """That of the logits between classes. Of many classes, evenly spaced logits stand for the rest."""
+        sampled = directions[:: 1 + len(directions) // 32]
+        return shares @ (means @ sampled.T).square().mean(1) * len(directions)
+
+    def parameters(self, source: Tensors, state: Tensors) -> Tensors:
+        return {"bias": state["bias"]}
+
+    def _parts(self, bias: Tensor) -> list[tuple[Point, Tensor]]:
+        points = self.network.head.points
+        return list(zip(points, bias.split([point.channels for point in points], -1), strict=True))
+
+    def apply(self, taps: Taps, source: Tensors, rows: Tensors, inputs: Batch) -> Batch:
+        for point, bias in self._parts(rows["bias"]):
+            point.tap(taps, partial(_less, point, bias))
+        return inputs
+
+    def fold(self, source: Tensors, state: Tensors) -> list[Edit]:
+        edits: list[Edit] = []
+        for point, part in self._parts(state["bias"]) if state["bias"].any() else ():
+            layer: Any = point.module
+            if not point.after and is_plain(layer) and layer.bias is not None:
+                edits.append(Value(layer.bias, layer.bias - layer.weight.flatten(1).float() @ part))
+            else:
+                edits.append(Shift(point, -part))
+        return edits
+
+
+def _less(point: Point, bias: Tensor, hidden: Tensor) -> Tensor:
+    return hidden - point.spread(bias.to(hidden), hidden)

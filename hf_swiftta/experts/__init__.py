@@ -1,1 +1,0 @@
-"""The bank, and the kinds of expert in it."""

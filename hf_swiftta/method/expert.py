@@ -1,0 +1,126 @@
+"""One expert: each correction's state for one domain, and its record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..corrections.base import Correction, Tensors
+from . import sketch as sketches
+from .health import Health
+
+MAX_NAME = 200
+_AND = " / "  # between the names of experts that became one
+#: Each correction that has a source, with that source on the host.
+Calibrated = Mapping[Correction, Tensors]
+
+
+def checked_name(what: str, name: str, most: int = MAX_NAME) -> str:
+    """A caller's text, if a bank can store it."""
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a str, got {name!r}.")
+    if len(name) > most or name.encode(errors="replace").decode() != name:
+        raise ValueError(f"{what} must be valid Unicode of at most {most} characters, got {name!r:.80}.")
+    return str(name)
+
+
+@dataclass(frozen=True)
+class ExpertSummary:
+    """A read-only view of one expert.
+
+    Attributes:
+        id: As in `expert_ids`. Never reused.
+        name: The caller's, if any.
+        images: How many it has learnt from. Frames that show nothing new are not among them.
+        steps: How many times `images_per_step` of those have come in.
+        first_gap: How far its features were from clean ones at its first step. 0 is as close as clean images.
+        gap: The same, now.
+        settled: Whether it has slowed down to its lowest update rate.
+        rollbacks: How often it has started again from nothing, after a long withdrawal.
+        pinned: Whether it is kept as it is.
+        merged: The ids of experts that were merged into it (the latest 256).
+        withdrawn: Whether it was found to do harm, so that the base model serves its domain.
+        alarm: Why it was withdrawn, or that its domain gets one answer whatever it shows.
+    """
+
+    id: int
+    name: str | None
+    images: int
+    steps: int
+    first_gap: float | None
+    gap: float | None
+    settled: bool
+    rollbacks: int
+    pinned: bool
+    merged: tuple[int, ...]
+    withdrawn: bool = False
+    alarm: str | None = None
+
+
+@dataclass(frozen=True)
+class Expert:
+    """Its tensors are fp32, stay on the device where they were last updated, and are never changed in place."""
+
+    state: Mapping[str, Tensors]  # by correction. One that is not listed is as it starts
+    updates: Mapping[str, int] = field(default_factory=dict)  # by correction, the images behind its state
+    images: int = 0
+    steps: int = 0
+    gaps: Tensor | None = None  # (2,): the alignment loss at its first step, and at its latest
+    settled: bool = False
+    rollbacks: int = 0
+    name: str | None = None
+    pinned: bool = False
+    merged: tuple[int, ...] = ()
+    health: Health = field(default_factory=Health)
+    sketch: Tensor = field(default_factory=sketches.empty)  # of the images that it has learnt from
+
+    def with_state(self, name: str, state: Tensors, images: int) -> Expert:
+        """With one correction's state, once so many more images have updated it."""
+        updates = {**self.updates, name: self.updates.get(name, 0) + images}
+        return replace(self, state={**self.state, name: state}, updates=updates)
+
+    def stepped(self, gap: Tensor | None) -> Expert:
+        if gap is None:
+            return replace(self, steps=self.steps + 1)
+        gap = gap.nan_to_num(0).clamp_min(0)
+        first = gap if self.gaps is None else self.gaps[0].to(gap.device)
+        return replace(self, steps=self.steps + 1, gaps=torch.stack([first, gap]))
+
+    def restarted(self) -> Expert:
+        return Expert({}, name=self.name, merged=self.merged, rollbacks=self.rollbacks + 1)
+
+    def unknown_to(self, other: Expert) -> int:
+        """How many of its images the other has not learnt from."""
+        return self.images - sketches.shared(self.sketch, self.images, other.sketch, other.images)
+
+    def joined(self, other: Expert, share: float, corrections: Calibrated) -> Expert:
+        """One expert in place of both, with `share` of the other in its tensors."""
+        result = other if share == 1 else self
+        if 0 < share < 1:
+            state = {
+                c.name: c.merge(source, self.on_host(c, source), other.on_host(c, source), share)
+                for c, source in corrections.items()
+                if c.name in self.state or c.name in other.state
+            }
+            updates = {name: max(self.updates.get(name, 0), other.updates.get(name, 0)) for name in state}
+            result = replace(self, state=state, updates=updates, rollbacks=max(self.rollbacks, other.rollbacks))
+        names = dict.fromkeys(part for expert in (self, other) if expert.name for part in expert.name.split(_AND))
+        return replace(
+            result,
+            images=self.images + other.unknown_to(self),
+            sketch=sketches.union(self.sketch, other.sketch),
+            name=_AND.join(names)[:MAX_NAME] or self.name,
+            merged=self.merged,
+        )
+
+    def on_host(self, correction: Correction, source: Tensors) -> Tensors:
+        own = self.state.get(correction.name)
+        return correction.start(source) if own is None else {name: tensor.cpu() for name, tensor in own.items()}
+
+    def summary(self, expert_id: int, labels: Mapping[int, str]) -> ExpertSummary:
+        first_gap, gap = (None, None) if self.gaps is None else self.gaps.tolist()
+        record = self.name, self.images, self.steps, first_gap, gap, self.settled, self.rollbacks, self.pinned
+        return ExpertSummary(expert_id, *record, self.merged, self.health.fault is not None, self.health.alarm(labels))

@@ -1,1 +1,0 @@
-"""How an image is described, and which expert serves it."""
