@@ -1,7 +1,7 @@
 """Which of the installed transformers' image classifiers, segmenters and detectors can be adapted. It needs no data.
 
-A tiny, untrained form of each must wrap, calibrate, found an expert, narrow its gap, export that expert, load by name
-and resume exactly, and equal the base model when disabled. That shows nothing of accuracy.
+Under the defaults, a tiny, untrained form of each must wrap, calibrate, create an expert that narrows the shift, export
+it, load by name and resume exactly, and equal the base model when disabled. That shows nothing of accuracy.
 
 python recipes/architectures.py
 python recipes/architectures.py --only SwinForImageClassification

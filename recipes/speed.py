@@ -2,7 +2,7 @@
 
 accelerate launch recipes/speed.py
 accelerate launch recipes/speed.py --cases frozen-32 --onnx --batch-sizes 1 16
-accelerate launch recipes/speed.py --models SEGFORMER --size 540 960 --batch-sizes 1 --checkpointing
+accelerate launch recipes/speed.py --models SEGFORMER --size 540 960 --batch-sizes 1 --set layer_norms=true
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from benchmark import launch
 from benchmark.costs import peak_memory
 from benchmark.studies.workloads import CASES, ONNX_CASES, Workloads
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.arguments import positive
+from hf_swiftta.arguments import field_value, positive
 from hf_swiftta.hub.card import table
 from hf_swiftta.media.processors import output_size
 from hf_swiftta.tasks import DETECTION
 
 MODELS = ("google/vit-base-patch16-224", "nvidia/segformer-b5-finetuned-cityscapes-1024-1024", "microsoft/resnet-50")
-FEWEST_IMAGES = 4  # in one timing, so that it holds the work that is not done on every image
+# In one timing: the fewest images; and for settled experts, which observe only some batches, the fewest of both.
+FEWEST_IMAGES, SETTLED_IMAGES, SETTLED_BATCHES = 4, 32, 8
 
 
 def parse() -> argparse.Namespace:
@@ -39,7 +40,7 @@ def parse() -> argparse.Namespace:
         "--onnx", action="store_true", help="also 32 experts under ONNX Runtime on the CPU, against the base's own file"
     )
     add("--repeats", type=positive, default=5)
-    add("--checkpointing", action="store_true", help="in a transformer's learning: less memory, more time")
+    add("--set", action="extend", nargs="+", type=field_value, default=[], metavar="FIELD=VALUE", help="of the config")
     add("--memory", type=float, default=12, metavar="GB", help="skip batches that would need more (default: 12)")
     return parser.parse_args()
 
@@ -55,7 +56,8 @@ def measure(work: Workloads, batch_size: int, args: argparse.Namespace, state: A
     peaks = dict.fromkeys(calls, 0)
     for repeat in range(-1, args.repeats):  # the first round warms up, on a few images
         for name, call in calls.items():
-            sizes = [min(batch_size, 2)] if repeat < 0 else [batch_size] * max(1, FEWEST_IMAGES // batch_size)
+            fewest, images = (SETTLED_BATCHES, SETTLED_IMAGES) if name.startswith("settled") else (1, FEWEST_IMAGES)
+            sizes = [min(batch_size, 2)] if repeat < 0 else [batch_size] * max(fewest, images // batch_size)
             batches = [work.batch(name, size) for size in sizes]
             with peak_memory() as peak, state.autocast():
                 start = time.perf_counter()
@@ -86,7 +88,7 @@ def main() -> None:
         size = args.size or output_size(base.image_processor)
         if size is None:
             raise ValueError(f"{name} has no size of its own. Give --size H W.")
-        work, rows, per_image = Workloads(base, (size[0], size[1]), args.checkpointing), [], 0.0
+        work, rows, per_image = Workloads(base, (size[0], size[1]), dict(args.set)), [], 0.0
         for case in _cases(args):
             work.case(case)
         with peak_memory() as idle:

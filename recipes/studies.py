@@ -4,7 +4,7 @@ router    how well the router alone sorts 15 corruptions and clean photos
 rare      whether CFA hides one-frame events; needs many photos a class
 soak      5,000 frames of recurring domains, clean spells, one class, a frozen camera and pure noise
 drift     whether an expert of a million images still follows a slow drift
-faults    what broken feeds teach, and how soon a ruined or collapsed expert is withdrawn
+faults    what broken feeds teach, and whether a ruined or collapsed expert is withdrawn or recovers
 
 accelerate launch recipes/studies.py soak CLASS_FOLDERS --clean-runs FOLDERS_WITH_MANY_PHOTOS_A_CLASS
 """

@@ -71,7 +71,7 @@ def head_start(model: SwiTTAWrapper) -> list[str]:
 def bank_facts(model: SwiTTAWrapper, routes: Sequence[int], started_with: Set[int] = frozenset()) -> dict[str, Any]:
     """What a stream did to the bank, given the expert that served each frame."""
     return {
-        "experts_founded": len({*routes, *expert_ids(model)} - started_with - {0}),
+        "experts_created": len({*routes, *expert_ids(model)} - started_with - {0}),
         "experts_withdrawn": sum(expert.withdrawn for expert in model.experts),
         "share_served_by_experts": sum(map(bool, routes)) / len(routes),
         "experts": [asdict(expert) for expert in model.experts],

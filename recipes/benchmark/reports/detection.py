@@ -53,12 +53,12 @@ def _learning(records: Records) -> list[str]:
     runs = [(record["stream"], title, facts) for record in records for title, facts in record["learning"].items()]
     lines = [
         [
-            *(stream, title, own["experts_founded"], own["experts_withdrawn"], f"{own['cost']:.2f}"),
+            *(stream, title, own["experts_created"], own["experts_withdrawn"], f"{own['cost']:.2f}"),
             "{median_of_ratios:.3f} ({ratio_of_sums:.3f})".format(**own["frozen"]) if "frozen" in own else "-",
         ]
         for stream, title, own in runs
     ]
-    header = ["Stream", "Method", "Founded", "Withdrawn", "Cost, learning", "Cost, frozen"]
+    header = ["Stream", "Method", "Created", "Withdrawn", "Cost, learning", "Cost, frozen"]
     legend = (
         "Costs are in plain forward passes. The frozen one is the median of the frames' ratios (the ratio of sums)."
     )

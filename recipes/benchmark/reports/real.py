@@ -18,13 +18,13 @@ COLUMNS = {
 
 
 def report(records: Sequence[Mapping[str, Any]]) -> str:
-    header = ["Model", "Stream", "Images", *COLUMNS.values(), "Gain", "Founded", "Withdrawn", "Cost"]
+    header = ["Model", "Stream", "Images", *COLUMNS.values(), "Gain", "Created", "Withdrawn", "Cost"]
     lines = [
         [
             *(record["model"], record["stream"], record["images"]),
             *(f"{record['errors'][name]:.1f}" if name in record["errors"] else "-" for name in COLUMNS),
             "{points:+.1f} ({low:+.1f} to {high:+.1f})".format(**record["gain"]),
-            *(record["experts_founded"], record["experts_withdrawn"], f"{record['cost']:.2f}"),
+            *(record["experts_created"], record["experts_withdrawn"], f"{record['cost']:.2f}"),
         ]
         for record in records
     ]
@@ -35,7 +35,7 @@ def report(records: Sequence[Mapping[str, Any]]) -> str:
     )
     legend = (
         "Errors in percent; in low light and on cameras, disagreement with the unadapted model in good light. "
-        "The gain is over unadapted, with its paired 95% interval. Founded and withdrawn count experts, and the cost "
+        "The gain is over unadapted, with its paired 95% interval. Created and withdrawn count experts, and the cost "
         "is in plain forward passes, all over the whole stream."
     )
     return "\n\n".join([table(header, lines), legend, *notes])

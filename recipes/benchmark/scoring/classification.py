@@ -60,7 +60,7 @@ def traces(
                     refined[name].append(reworked.argmax(1).cpu())
                     extra[name] += [(batch.seconds + taken) / len(batch)] * len(batch)
                 if unadapted and len(described := batch.pixels[-batch.start % stride :: stride]):
-                    descriptors.extend(unadapted.glance({"pixel_values": described}))
+                    descriptors.extend(unadapted.describer({"pixel_values": described}))
 
     def trace(predicted: Tensor, routes: Tensor, own: list[float]) -> Trace:
         costs = {"seconds": torch.tensor(own), "peak_bytes": torch.tensor(peak[0])}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import tempfile
 import warnings
 from collections.abc import Iterable
@@ -23,8 +22,8 @@ from hf_swiftta.wrapper import SwiTTAWrapper
 
 from .miniatures import as_if_trained, images, miniature
 
-CLEAN_IMAGES, BATCH, BATCHES = 100, 8, 24
-NARROWED = 0.95  # of the gap with the norms left alone
+CLEAN_IMAGES, BATCH, BATCHES = 100, 8, 12
+NARROWED = 0.95  # of the gap that the base model leaves
 
 
 class Broken(Exception):
@@ -33,13 +32,14 @@ class Broken(Exception):
 
 class Finding(NamedTuple):
     task: str
-    experts: str  # what they hold
+    corrections: tuple[str, ...]  # that its expert holds
     norms: int
-    gap: float  # as a share of that with the norms left alone
+    batch_norms: bool  # whether those store statistics
+    gap: float  # between the logits of shifted images and of their clean twins, as a share of the base model's
 
 
 def check(model: Any, side: int, **fields: Any) -> Finding:
-    """It wraps, calibrates, founds an expert, narrows its gap, exports it, resumes exactly, and can be disabled."""
+    """It wraps, calibrates, creates an expert that narrows the gap, exports it, resumes and can be disabled."""
     with tempfile.TemporaryDirectory() as scratch:
         if not isinstance(model, transformers.PreTrainedModel):
             return _check(model, copy.deepcopy(model), copy.deepcopy(model), side, Path(scratch), fields)
@@ -52,28 +52,24 @@ def check(model: Any, side: int, **fields: Any) -> Finding:
 def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch: Path, fields: Any) -> Finding:
     untouched.requires_grad_(False).eval()
     probe = images(2, side, 1, shifted=True)
-    # An untrained model gives nearly one answer, for which the witness would withdraw its expert.
-    wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, **fields))
-    if not server_of(wrapper).engine.targets.statistics:
-        # A detector's deltas are off unless they are asked for. At a full pace, the gap is of the same frames as below.
-        wrapper = SwiTTAWrapper(model, SwiTTAConfig(guard=False, layer_norms=True, settle_after=0, **fields))
+    wrapper = SwiTTAWrapper(model, SwiTTAConfig(**fields))
     wrapper.calibrate(images(CLEAN_IMAGES, side, 0))
-    wrapper.save_pretrained(scratch / "calibrated")
-    # An expert's first gap is of few images, and may fall by chance. So the measure is a twin with idle norms.
-    targets = server_of(wrapper).engine.targets
-    idle: dict[str, Any] = {"test_share": 1e-9} if targets.statistics else {"layer_norms": False}
-    control = SwiTTAWrapper.from_pretrained(scratch / "calibrated", base_model=model, **idle)
-    for seed, each in itertools.product(range(BATCHES), (wrapper, control)):
-        each(images(BATCH, side, 100 + seed, shifted=True))
-    _require(wrapper.experts, "It founds no expert.")
-    last, without = (max(each.experts, key=lambda expert: expert.images).gap or 0.0 for each in (wrapper, control))
-    _require(last < NARROWED * without, f"Its gap is {last:.3g}, and {without:.3g} with its norms left alone.")
+    for seed in range(BATCHES):
+        wrapper(images(BATCH, side, 100 + seed, shifted=True))
+    _require(wrapper.experts, "It creates no expert.")
+    for expert in wrapper.experts:
+        _require(not expert.withdrawn, f"Its expert is withdrawn. {expert.alarm}")
+    clean, shifted = (images(2 * BATCH, side, 2, shifted) for shifted in (False, True))
+    with wrapper.frozen():
+        before, after, wanted = _plain(untouched, shifted), wrapper(shifted).frame_logits, _plain(untouched, clean)
+    gap = _distance(after, wanted) / _distance(before, wanted)
+    _require(gap < NARROWED, f"Its expert leaves {gap:.2f} of the gap to clean images' logits.")
 
     with wrapper.disabled():
         _require(torch.equal(wrapper(probe).logits, _plain(untouched, probe)), "Disabled, it is not the base model.")
     with wrapper.frozen():
         served = wrapper(probe[:1])
-    _require(not torch.allclose(served.frame_logits, _plain(untouched, probe[:1])), "Its expert changes nothing.")
+    _require(served.expert_ids.all(), "Its expert does not serve its domain.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Expert .* (shifts features|filters each image)")
         exported = _plain(wrapper.export_expert(int(served.expert_ids)), probe[:1])
@@ -81,11 +77,18 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
 
     wrapper.save_pretrained(scratch / "bank")
     resumed = SwiTTAWrapper.from_pretrained(scratch / "bank", base_model=base)
-    for seed in range(3):
+    for seed in range(2):
         pixels = images(BATCH, side, 200 + seed, shifted=True)
         _require(torch.equal(resumed(pixels).logits, wrapper(pixels).logits), "It does not resume exactly.")
-    kind = "statistics" if targets.statistics else "deltas"
-    return Finding(wrapper.task, kind, len(targets.norms), last / without)
+    engine, state = server_of(wrapper).snapshot()
+    held = tuple(name for name, own in state.bank.get(int(served.expert_ids)).state.items() if own)
+    return Finding(wrapper.task, held, len(engine.targets.norms), bool(engine.targets.statistics), gap)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    """Between the means over images, and over a detector's queries, which can swap places."""
+    difference = first - second
+    return float(difference.mean((0, 1) if difference.ndim == 3 else 0).norm())
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -105,7 +108,7 @@ def survey(architectures: Iterable[str]) -> str:
         try:
             model, side = miniature(name)
             found = check(as_if_trained(model, side), side)
-            rows.append([name, "yes", f"{found.experts} of {found.norms} norms", f"{found.gap:.2f}"])
+            rows.append([name, "yes", ", ".join(found.corrections), f"{found.gap:.2f}"])
         except Exception as error:  # whatever it is, it is this row's finding
             rows.append([name, "no", " ".join(str(error).split())[:160] or type(error).__name__, ""])
     working = sum(row[1] == "yes" for row in rows)

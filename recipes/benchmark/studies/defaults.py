@@ -6,7 +6,6 @@ import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,14 +13,15 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from hf_swiftta import cfa
 from hf_swiftta.config import SwiTTAConfig
-from hf_swiftta.engine import Engine
+from hf_swiftta.forward import ExpertTable, Tables
 from hf_swiftta.hub.card import table
+from hf_swiftta.method import cfa
+from hf_swiftta.method.bank import Bank
+from hf_swiftta.method.router import Sample
 from hf_swiftta.presets import resolve
-from hf_swiftta.routing.router import Domains, Views
 from hf_swiftta.serving import server_of
-from hf_swiftta.source import Calibration
+from hf_swiftta.tasks.digest import ANSWER
 from hf_swiftta.wrapper import SwiTTAWrapper
 
 from ..datasets.corpus import Photos
@@ -71,12 +71,12 @@ def _counted(images: Iterable[Image.Image]) -> Iterable[Image.Image]:
     return tqdm(images, unit="image", leave=False)
 
 
-def _seen(engine: Engine, calibration: Calibration, pixels: Tensor) -> tuple[Any, ...]:
-    """What a router is shown of a batch, then the base model's top scores."""
-    frames = engine.frames(calibration, {"pixel_values": pixels})
-    descriptors = engine.describer(frames.inputs)
-    scores = engine.task.run(frames.inputs)["logits"].float().softmax(1).amax(1).tolist()
-    return descriptors, frames.outlines, frames.empty, frames.cut_short, frames.lifted, scores
+@torch.no_grad()
+def _samples(empty: ExpertTable, pixels: Tensor) -> Iterator[Sample]:
+    """What a router is told of a batch, if the base model serves it."""
+    done = empty.predict(frames := empty.preprocess({"pixel_values": pixels}))
+    answers = empty.engine.task.digest(done.outputs["logits"])[:, ANSWER]
+    return map(Sample, done.routed.points.cpu(), frames.thumbnails.cpu(), answers.cpu())
 
 
 def router(bench: Bench) -> str:
@@ -87,22 +87,17 @@ def router(bench: Bench) -> str:
     orders = {"continual": np.arange(len(domains)), **{f"mixed {n}": rng.permutation(len(domains)) for n in (1, 2, 3)}}
     for config in (SwiTTAConfig(), SwiTTAConfig.paper()):
         engine = own.under(resolve(config, own.task, own.targets))
-        with torch.no_grad():
-            seen = [_seen(engine, calibration, pixels) for pixels in bench.runner.pixels(_counted(stream.images()))]
-        columns = [[row for batch in column for row in batch] for column in zip(*seen, strict=True)]
+        empty = Tables(engine, calibration).of(bank := Bank.empty(engine.point_width))
+        samples = [own for pixels in bench.runner.pixels(_counted(stream.images())) for own in _samples(empty, pixels)]
         for name, order in orders.items():
-            known, ids, founded = Domains.empty(engine.point_width), list[int](), 0
-            for rows in np.array_split(order, len(order) // own.task.batch_size):
-                descriptors, outlines, *flags, scores = ([column[row] for row in rows] for column in columns)
-                views = Views(torch.stack(descriptors), torch.stack(outlines), *flags)
-                with torch.autocast("cpu", enabled=False):
-                    routing = engine.router(calibration).route(known, views, learn=True).scored(scores)
-                known, ids, founded = routing.domains, ids + routing.ids, founded + len(routing.spawns)
+            with torch.autocast("cpu", enabled=False):
+                routing = engine.router(calibration).update(bank.domains, (samples[row] for row in order))
+            ids = list(routing.ids)
             untouched = (np.array(ids)[domains[order] == CLEAN] == 0).mean()
-            counts = (len(known.ids) - 1, founded)
+            counts = (len(routing.domains.ids) - 1, len(routing.created))
             pure = purity(ids, domains[order])
             lines.append([config.preset, name, f"{pure:.2f}", *counts, f"{untouched:.0%}"])
-    return table(["Preset", "Order", "Purity", "Experts", "Ever founded", "Clean left unadapted"], lines)
+    return table(["Preset", "Order", "Purity", "Experts", "Ever created", "Clean left unadapted"], lines)
 
 
 def rare(bench: Bench) -> str:
@@ -159,41 +154,44 @@ def soak(bench: Bench) -> str:
         counts = (len(experts), sum(e.settled for e in experts), sum(e.rollbacks for e in experts))
         lines.append([name, len(order), *errors, *counts])
     worst = np.convolve(np.concatenate(excess), np.ones(STRETCH) / STRETCH, "valid").max()
-    header = ["Spell", "Frames", "Unadapted error (%)", "Adapted", "Experts", "Settled", "Rollbacks"]
+    header = ["Spell", "Frames", "Unadapted error (%)", "Adapted", "Experts", "Settled", "Restarts"]
     return f"{table(header, lines)}\n\nThe worst stretch of {STRETCH} labelled frames, less unadapted: {worst:+.1f}"
 
 
 def faults(bench: Bench) -> str:
     """A model learns one corruption. Then its feed breaks in several ways, and at last its expert does."""
     model, photos, rng = bench.model, bench.under("gaussian_noise"), np.random.default_rng(bench.seed)
-    taught, later = np.split(bench.deck(BEFORE_FAULTS + NOTICE_WITHIN), [BEFORE_FAULTS])
-    bench.classes(map(photos.image, taught))
+    first, later = np.split(bench.deck(BEFORE_FAULTS + NOTICE_WITHIN), [BEFORE_FAULTS])
+    bench.classes(map(photos.image, first))
     rows: list[list[object]] = []
     for name, frame in BROKEN_FEEDS.items():
         before = model.experts
         bench.classes(frame(photos.image(later[0]), rng) for _ in range(BROKEN_FRAMES))
         learnt = sum(expert.images for expert in model.experts) - sum(expert.images for expert in before)
-        rows.append([name, f"experts founded: {len(model.experts) - len(before)}; frames learnt from: {learnt}"])
+        rows.append([name, f"experts created: {len(model.experts) - len(before)}; frames learnt from: {learnt}"])
 
     expert_id, healthy = max(model.experts, key=lambda expert: expert.images).id, server_of(model).keeper.state
+    undamaged = bench.classes(map(photos.image, later))
     for name, damage in DAMAGES.items():
         expert = damage(healthy.bank.get(expert_id), torch.Generator().manual_seed(bench.seed))
         state = replace(healthy, bank=healthy.bank.with_expert(expert_id, expert))
         server_of(model).keeper.commit(lambda _, state=state: state)  # type: ignore[misc]
-        outcome, seen = f"not withdrawn in {len(later)} frames", 0
+        said: list[int] = []
         for batch in bench.run(map(photos.image, later)):
-            seen += len(batch)
-            if fault := server_of(model).keeper.state.bank.get(expert_id).standing.fault:
-                outcome = f"withdrawn after {seen} frames, as {fault}"
+            said += batch.logits.argmax(1).tolist()
+            if fault := server_of(model).keeper.state.bank.get(expert_id).health.fault:
+                rows.append([name, f"withdrawn after {len(said)} frames, as {fault}"])
                 break
-        rows.append([name, outcome])
+        else:
+            same = (np.array(said) == undamaged)[len(said) // 2 :].mean()
+            rows.append([name, f"not withdrawn; {same:.0%} of the later answers are as without the damage"])
     return table(["Fault", "Outcome"], rows)
 
 
 def drift(bench: Bench) -> str:
     """One expert learns defocus_blur and is aged. Then the blur fades into low contrast, and stays there.
 
-    The router is off, or it would found a new expert.
+    The router is off, or it would create a new expert.
     """
     base, start, end = bench.model, bench.under("defocus_blur"), bench.under("contrast")
     model = SwiTTAWrapper(base.model, SwiTTAConfig(router="single", cfa="off"), image_processor=base.image_processor)
@@ -201,10 +199,8 @@ def drift(bench: Bench) -> str:
     young, fading, last = np.split(bench.deck(5 * DRIFT_STEP), [DRIFT_STEP, 4 * DRIFT_STEP])
     bench.classes(map(start.image, young), model)
     ((expert_id, expert),) = server_of(model).keeper.state.bank.experts.items()
-    course = replace(expert.course, age=OLD_AGE, stale=OLD_AGE, level=expert.gap or 0, best=expert.gap, settled=True)
-    server_of(model).change_bank(
-        lambda bank: bank.with_expert(expert_id, replace(expert, images=OLD_AGE, course=course))
-    )
+    old = replace(expert, images=OLD_AGE, updates=dict.fromkeys(expert.updates, OLD_AGE))
+    server_of(model).change_bank(lambda bank: bank.with_expert(expert_id, old))
     aged = copy.deepcopy(model)
     aged.mode = "frozen"
 
@@ -216,5 +212,4 @@ def drift(bench: Bench) -> str:
         "the aged expert, left on": bench.classes(map(end.image, last), model),
     }
     rows = [[name, f"{100 * (said != end.labels[last]).mean():.1f}"] for name, said in answers.items()]
-    steps = f"Steps since it was aged: {model.experts[0].steps - expert.steps}"
-    return f"{table(['', f'Error (%) on {len(last)} photos after the drift'], rows)}\n\n{steps}"
+    return table(["", f"Error (%) on {len(last)} photos after the drift"], rows)

@@ -28,7 +28,7 @@ from ..costs import peak_memory
 
 SIDE = 32
 HELD, SPELL = 8, 256  # in the endless stream: frames of one scene, and scenes of one domain
-DOMAINS = 48  # more than a bank holds, so that it never stops founding and merging
+DOMAINS = 48  # more than a bank holds, so that it never stops creating and merging
 
 
 def frames(domain: int | None, count: int, seed: int) -> np.ndarray:
@@ -133,9 +133,9 @@ def long_stream(_: Path, count: int) -> str:
         began = time.process_time()
         served = sum(1 for _ in itertools.islice(results, part))
         each, resident = 1000 * (time.process_time() - began) / served, process.memory_info().rss / 1e6
-        founded = max((expert.id for expert in model.experts), default=0)
-        rows.append([f"{done:,}", f"{each:.2f}", f"{resident:.0f}", len(model.experts), founded])
-    return table(["Frames", "CPU time a frame (ms)", "Memory (MB)", "Experts", "Founded"], rows, str)
+        created = max((expert.id for expert in model.experts), default=0)
+        rows.append([f"{done:,}", f"{each:.2f}", f"{resident:.0f}", len(model.experts), created])
+    return table(["Frames", "CPU time a frame (ms)", "Memory (MB)", "Experts", "Created"], rows, str)
 
 
 def large_photos(scratch: Path, count: int) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from hf_swiftta.experts.learner import Expert
+from hf_swiftta.method.expert import Expert
 
 from ..datasets.photo_stream import pure_noise
 
@@ -41,25 +42,17 @@ BROKEN_FEEDS: dict[str, Callable[[Image.Image, np.random.Generator], Image.Image
 }
 
 
-def _overwritten(expert: Expert, change: Callable[[torch.Tensor], torch.Tensor]) -> Expert:
-    """A CNN's statistics, or a transformer's deltas together with the copy that the guard would go back to."""
-    if "total" in expert.tensors:
-        return replace(expert, tensors={**expert.tensors, "total": 100 * change(expert.tensors["total"])})
-    deltas = change(expert.tensors["layer_norms"])
-    resume = {**expert.resume, "layer_norms.best": deltas.to(expert.resume["layer_norms.best"])}
-    return replace(expert, tensors={**expert.tensors, "layer_norms": deltas}, resume=resume)
+def _overwritten(correction: str, name: str, size: float, expert: Expert, generator: torch.Generator) -> Expert:
+    """With random values in one tensor of one correction's state."""
+    if correction not in expert.state:
+        raise ValueError(f"This study needs an expert with the correction {correction}. Use a classifier's defaults.")
+    state = expert.state[correction]
+    values = size * torch.randn(state[name].shape, generator=generator)
+    return replace(expert, state={**expert.state, correction: {**state, name: values}})
 
 
-def _ruined(expert: Expert, generator: torch.Generator) -> Expert:
-    return _overwritten(expert, lambda tensor: torch.randn(tensor.shape, generator=generator))
-
-
-def _collapsed(expert: Expert, generator: torch.Generator) -> Expert:
-    """A large constant at the head, which leaves the logits as related to the picture as they were."""
-    if expert.offset is None:
-        raise ValueError("This study needs an expert that re-centres. Use a newly calibrated classifier.")
-    push = 10 * torch.randn(expert.offset.mean.shape, generator=generator)
-    return replace(expert, offset=replace(expert.offset, mean=push))
-
-
-DAMAGES = {"a ruined expert": _ruined, "a collapsed expert": _collapsed}
+DAMAGES = {
+    "a ruined expert": partial(_overwritten, "norm_statistics", "offset", 100),
+    # A large constant at the head leaves the logits as related to the picture as they were.
+    "a collapsed expert": partial(_overwritten, "recentring", "bias", 10),
+}

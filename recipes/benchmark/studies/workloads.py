@@ -1,14 +1,15 @@
 """The cases that `recipes/speed.py` times.
 
 Time does not depend on what an image shows. So a domain is a pattern of stripes, which is shown until the router has
-founded its expert. Every call checks that it did the work that it stands for.
+created its expert. Every call checks that it did the work that it stands for.
 """
 
 from __future__ import annotations
 
 import copy
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from hf_swiftta.config import SwiTTAConfig
-from hf_swiftta.experts.bank import Bank
+from hf_swiftta.method.bank import Bank
+from hf_swiftta.method.health import Health
 from hf_swiftta.serving import server_of
 from hf_swiftta.state import State
 from hf_swiftta.tasks import CLASSIFICATION
@@ -26,21 +28,23 @@ from ..methods.ours import Source
 from ..methods.tent import Tent
 
 #: The number is how many experts the bank holds. A batch's images are spread over all of them.
+#: Learning experts are new, and are updated by every batch. Settled ones are old, and have their lowest update rate.
 CASES = ("tent", "learning-1", "learning-32", "settled-32", "frozen-1", "frozen-32")
 ONNX_CASES = ("onnx-plain", "onnx-32")
-MOST_EXPERTS, MOST_PATTERNS, MOST_SCENES = 32, 512, 12
+MOST_EXPERTS, MOST_PATTERNS, MOST_SCENES = 32, 512, 24
+OLD_AGE = 1_000_000  # the images behind a settled expert
 
 
 class Workloads:
-    def __init__(self, base: SwiTTAWrapper, size: tuple[int, int], checkpointing: bool = False) -> None:
+    def __init__(self, base: SwiTTAWrapper, size: tuple[int, int], fields: Mapping[str, Any]) -> None:
         self.base, self.size, self.generator, self.shown = base, size, torch.Generator().manual_seed(0), 0
         engine = server_of(base).engine
-        self.checkpointing = True if checkpointing and engine.targets.blocks(engine.network) else None
+        self.config = SwiTTAConfig(**fields)
         if not base.is_calibrated:
             base.calibrate(self._images(torch.zeros(1, 3, *size)) for _ in range(engine.task.advised_images))
         self.patterns: list[Tensor] = []
         self.states = [server_of(base).keeper.state]  # with no expert, with one, and so on
-        self.founder = self._wrapper(self.states[0], budget=1)
+        self.creator = self._wrapper(self.states[0])
         self._calls: dict[str, Callable[[Tensor], Tensor]] = {}
 
     def _images(self, patterns: Tensor) -> Tensor:
@@ -57,14 +61,14 @@ class Workloads:
         colour -= 0.8 * colour.mean()
         return 1.5 * colour / colour.norm() * (2.5 * places / 6**width).sin()
 
-    def _wrapper(self, state: State, **fields: Any) -> SwiTTAWrapper:
-        model = SwiTTAWrapper(self.base.model, SwiTTAConfig(**fields), image_processor=self.base.image_processor)
+    def _wrapper(self, state: State) -> SwiTTAWrapper:
+        model = SwiTTAWrapper(self.base.model, self.config, image_processor=self.base.image_processor)
         server_of(model).keeper.commit(lambda _: state)
         return model
 
     def _learnt(self, experts: int) -> State:
         """Stripes that the router takes for some that it knows are passed over."""
-        model, server = self.founder, server_of(self.founder)
+        model, server = self.creator, server_of(self.creator)
         for _ in range(MOST_PATTERNS):
             if len(self.patterns) >= experts:
                 return self.states[experts]
@@ -77,15 +81,15 @@ class Workloads:
                     self.patterns.append(pattern)
                     self.states.append(server.keeper.state)
                     break
-        raise ValueError(f"The router founded only {len(self.patterns)} experts on {MOST_PATTERNS} patterns.")
+        raise ValueError(f"The router created only {len(self.patterns)} experts on {MOST_PATTERNS} patterns.")
 
     @torch.no_grad()
     def _novel(self, pixels: Tensor) -> bool:
         """By the router alone, which is quicker than a call."""
-        engine, state = server_of(self.founder).snapshot()
-        frames = engine.frames(state.calibrated(), {"pixel_values": pixels.to(self.base.dtype)})
-        plan = engine.plan(state.calibrated(), state.bank, frames, engine.describer(frames.inputs), learn=False)
-        return plan.routing.novel[0]
+        engine, state = (server := server_of(self.creator)).snapshot()
+        table = server.tables(engine, state).of(state.bank)
+        frames = table.preprocess({"pixel_values": pixels.to(self.base.dtype)})
+        return bool(table.route(frames, engine.describer(frames.inputs)).novel)
 
     def batch(self, case: str, size: int) -> Tensor:
         self.shown += size
@@ -108,19 +112,25 @@ class Workloads:
         kind, state = name.partition("-")[0], self._learnt(_experts_of(name))
         if kind == "onnx":
             return self._under_onnx(name, self._wrapper(state).export_frozen(), ["logits", "expert_ids", "novel"])
-        # One learns from every frame. A settled one does all of that but the backward pass.
-        fields = {"settle_after": 0, "checkpointing": self.checkpointing} if kind == "learning" else {"budget": 1}
-        model = self._wrapper(state, **({} if server_of(self.base).engine.targets.statistics else fields))
+        model = self._wrapper(state)
         model.mode = "frozen" if kind == "frozen" else "adapt"
-        server = server_of(model)
+        server, age = server_of(model), OLD_AGE if kind == "settled" else 0
+        updates = dict.fromkeys(server.engine.corrections, age)
+
+        def held(bank: Bank) -> Bank:
+            """With the same domains, and with experts that keep their update rate and are never withdrawn."""
+            experts = {i: bank.experts.get(i, first) for i, first in state.bank.experts.items()}
+            experts = {i: replace(expert, updates=updates, health=Health()) for i, expert in experts.items()}
+            return replace(bank, domains=state.bank.domains, experts=experts)
+
+        def images() -> int:
+            return sum(expert.images for expert in server.keeper.state.bank.experts.values())
 
         def call(pixels: Tensor) -> Tensor:
-            before = server.keeper.state.bank.experts
-            out, after = model(pixels), server.keeper.state.bank.experts
-            taught = sum(e.images for e in after.values()) - sum(e.images for e in before.values())
-            _check(name, bool(out.expert_ids.all()) and taught == (0 if kind == "frozen" else len(pixels)))
-            if kind != "frozen":  # The router forgets this batch, so that the number of experts stays.
-                server.change_bank(lambda _: Bank(state.bank.domains, {i: after.get(i, before[i]) for i in before}))
+            if kind != "frozen":
+                server.change_bank(held)
+            before, out = images(), model(pixels)
+            _check(name, bool(out.expert_ids.all()) and images() - before == (0 if kind == "frozen" else len(pixels)))
             return out.logits
 
         return call
