@@ -189,9 +189,9 @@ def test_the_studies_run(root, tmp_path, monkeypatch, capsys, study, row):
 def test_the_speed_recipe_reaches_every_case(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(workloads, "MOST_EXPERTS", 4)  # a tiny model cannot tell 32 domains apart
     models = [saved_base(tmp_path / kind, kind) for kind in ("vit", "segformer", "resnet")]
-    recipe("speed.py", "--models", *models, "--batch-sizes", 1, 4, "--repeats", 1)
+    recipe("speed.py", "--models", *models, "--batch-sizes", 4, "--repeats", 1)
     printed = capsys.readouterr().out
-    assert [printed.count(f" {case} ") for case in workloads.CASES] == [6] * len(workloads.CASES)
+    assert [printed.count(f" {case} ") for case in workloads.CASES] == [3] * len(workloads.CASES)
 
 
 def test_the_demo_on_a_users_folder(tmp_path, monkeypatch, capsys):

@@ -9,29 +9,29 @@ from torch import nn
 
 from benchmark.studies import contract
 from benchmark.studies.miniatures import as_if_trained, miniature
-from hf_swiftta.experts import gradient
+from hf_swiftta.corrections import CORRECTIONS
 
-#: What each one's experts hold.
+#: Whether the norms that are adapted in each are BatchNorms.
 TRANSFORMERS = {
-    "SwinForImageClassification": "deltas",
-    "Dinov2ForImageClassification": "deltas",
-    "ConvNextForImageClassification": "deltas",
-    "CLIPForImageClassification": "deltas",
-    "SiglipForImageClassification": "deltas",
-    "HieraForImageClassification": "deltas",
-    "BitForImageClassification": "deltas",  # GroupNorm, with an activation inside
-    "PoolFormerForImageClassification": "deltas",
-    "ViTForImageClassification": "deltas",
-    "UperNetForSemanticSegmentation": "deltas",
-    "SegformerForSemanticSegmentation": "deltas",
-    "MobileViTForImageClassification": "statistics",
-    "MobileViTV2ForSemanticSegmentation": "statistics",
-    "LevitForImageClassificationWithTeacher": "statistics",
-    "ResNetForImageClassification": "statistics",
-    "DetrForObjectDetection": "statistics",
-    "DeformableDetrForObjectDetection": "statistics",
-    "RTDetrForObjectDetection": "statistics",
-    "YolosForObjectDetection": "deltas",
+    "SwinForImageClassification": False,
+    "Dinov2ForImageClassification": False,
+    "ConvNextForImageClassification": False,
+    "CLIPForImageClassification": False,
+    "SiglipForImageClassification": False,
+    "HieraForImageClassification": False,
+    "BitForImageClassification": False,  # GroupNorm, with an activation inside
+    "PoolFormerForImageClassification": False,
+    "ViTForImageClassification": False,
+    "UperNetForSemanticSegmentation": False,
+    "SegformerForSemanticSegmentation": False,
+    "MobileViTForImageClassification": True,
+    "MobileViTV2ForSemanticSegmentation": True,
+    "LevitForImageClassificationWithTeacher": True,
+    "ResNetForImageClassification": True,
+    "DetrForObjectDetection": True,
+    "DeformableDetrForObjectDetection": True,
+    "RTDetrForObjectDetection": True,
+    "YolosForObjectDetection": False,
 }
 
 
@@ -42,14 +42,14 @@ def clip():
 
 
 PLAIN = {
-    "GroupNorm": (lambda: nets.convolutional(lambda width: nn.GroupNorm(4, width)), "deltas"),
-    "a channels-first norm": (lambda: nets.convolutional(nets.ChannelsFirstNorm), "deltas"),
-    "RMSNorm": (lambda: nets.Tokens(nn.RMSNorm), "deltas"),
-    "RMSNorm with an offset": (lambda: nets.Tokens(nets.OffsetNorm), "deltas"),
-    "windows": (nets.Windows, "deltas"),
-    "zero-shot CLIP": (clip, "deltas"),
-    "SyncBatchNorm": (lambda: nets.convolutional(nn.SyncBatchNorm), "statistics"),
-    "binary": (lambda: nets.Then(nets.convolutional(nn.BatchNorm2d, 1), torch.squeeze), "statistics"),
+    "GroupNorm": (lambda: nets.convolutional(lambda width: nn.GroupNorm(4, width)), False),
+    "a channels-first norm": (lambda: nets.convolutional(nets.ChannelsFirstNorm), False),
+    "RMSNorm": (lambda: nets.Tokens(nn.RMSNorm), False),
+    "RMSNorm with an offset": (lambda: nets.Tokens(nets.OffsetNorm), False),
+    "windows": (nets.Windows, False),
+    "zero-shot CLIP": (clip, False),
+    "SyncBatchNorm": (lambda: nets.convolutional(nn.SyncBatchNorm), True),
+    "binary": (lambda: nets.Then(nets.convolutional(nn.BatchNorm2d, 1), torch.squeeze), True),
 }
 
 
@@ -57,28 +57,31 @@ PLAIN = {
 def test_an_architecture_of_transformers(architecture):
     model, side = miniature(architecture)
     found = contract.check(as_if_trained(model, side), side)
-    assert found.experts == TRANSFORMERS[architecture]
+    assert found.batch_norms == TRANSFORMERS[architecture]
     assert found.task.partition("-")[2].title() in architecture
 
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_plain_module(name):
-    build, experts = PLAIN[name]
-    assert contract.check(as_if_trained(build(), 32), 32, input_size=(32, 32)).experts == experts
+    build, batch_norms = PLAIN[name]
+    assert contract.check(as_if_trained(build(), 32), 32, input_size=(32, 32)).batch_norms == batch_norms
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "experts"),
+    ("name", "arguments", "batch_norms"),
     [
-        ("test_vit", {"img_size": 64}, "deltas"),
-        ("test_convnext", {"ls_init_value": 0.5}, "deltas"),
-        ("test_efficientnet_gn", {}, "deltas"),
-        ("test_efficientnet", {}, "statistics"),
+        ("test_vit", {"img_size": 64}, False),
+        ("test_convnext", {"ls_init_value": 0.5}, False),
+        ("test_efficientnet_gn", {}, False),
+        ("test_efficientnet", {}, True),
     ],
 )
-def test_a_model_of_timm(name, arguments, experts):
+def test_a_model_of_timm(name, arguments, batch_norms):
     timm = pytest.importorskip("timm", reason="timm is not installed")
-    assert contract.check(as_if_trained(timm.create_model(name, num_classes=5, **arguments), 64), 64).experts == experts
+    assert (
+        contract.check(as_if_trained(timm.create_model(name, num_classes=5, **arguments), 64), 64).batch_norms
+        == batch_norms
+    )
 
 
 def test_a_frozen_batch_norm_adapts_as_the_one_that_it_was_made_from():
@@ -86,12 +89,20 @@ def test_a_frozen_batch_norm_adapts_as_the_one_that_it_was_made_from():
     frozen = nets.convolutional(nets.FrozenNorm)
     frozen.load_state_dict(usual.state_dict(), strict=False)
     first, second = (contract.check(model, 32, input_size=(32, 32)) for model in (usual, frozen))
-    assert second == (*first[:3], pytest.approx(first.gap, rel=1e-3))
+    assert second == (*first[:-1], pytest.approx(first.gap, rel=1e-3))
+
+
+@pytest.mark.parametrize("name", ["GroupNorm", "RMSNorm with an offset", "windows"])
+def test_gradients_alone_fulfil_it(name):
+    fields = {"layer_norms": True, "norm_statistics": False, "recentre": False, "equaliser": False}
+    found = contract.check(as_if_trained(PLAIN[name][0](), 32), 32, input_size=(32, 32), images_per_step=8, **fields)
+    assert "norm_deltas" in found.corrections and "norm_statistics" not in found.corrections
 
 
 def test_the_contract_fails_for_an_expert_that_learns_nothing(monkeypatch):
-    monkeypatch.setattr(gradient, "step_size", lambda *_: 0.0)
-    with pytest.raises(contract.Broken, match="with its norms left alone"):
+    for correction in CORRECTIONS:
+        monkeypatch.setattr(correction, "update", lambda self, source, state, update: state)
+    with pytest.raises(contract.Broken, match="leaves 1.00 of the gap"):
         contract.check(as_if_trained(PLAIN["GroupNorm"][0](), 32), 32)
 
 

@@ -130,7 +130,7 @@ def test_one_command_runs_every_stream_and_a_rerun_repeats_no_baseline(root, tmp
     assert first["vit", "clips/night"]["errors"]["ours"] <= 100 * 5 / 12 + 1e-9
     day, night = (first["segformer", f"cameras/gate/{light}"] for light in ("clean", "night"))
     assert day["errors"]["unadapted"] == 0 < night["errors"]["unadapted"] and day["images"] == 20
-    assert "recentre" not in night["errors"] and night["experts_founded"] == len(night["experts"])
+    assert "recentre" not in night["errors"] and night["experts_created"] == len(night["experts"])
 
     model = SwiTTAWrapper.from_pretrained(root / "vit")
     model.calibrate(root / "source")
