@@ -113,7 +113,7 @@ class Settings:
     class_shares: list[float] | None = None  # one for each class
     router: str = "groups"
     router_momentum: float = 0.98
-    separation: float = 0.2
+    separation: float = 0.15
     max_experts: int = 32
     exposure: bool = True
     recentre: bool = True

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -49,10 +50,8 @@ def main() -> None:
     SwiTTAConfig(**dict(args.set))  # refuses a bad field before anything is read
     found = list(streams.streams(args.real, args.photos, args.corruptions, args.length, args.seed))
     names = launch.chosen_streams(list(dict.fromkeys(stream.name for stream in found)), args.streams)
-    wanted, rows = (
-        [stream for stream in found if stream.name in names and (stream.clean or stream.mix in args.mixes)],
-        [],
-    )
+    wanted = [stream for stream in found if stream.name in names and (stream.clean or stream.mix in args.mixes)]
+    rows: list[dict[str, Any]] = []
     for spec in args.models:
         backbone = Backbone(spec, getattr(torch, args.dtype), args.cache)
         rows += tqdm(run.rows(backbone, wanted, dict(args.set), args.given_shares), spec, len(wanted), unit="stream")

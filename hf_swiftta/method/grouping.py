@@ -16,7 +16,7 @@ GROUP_SIZES = (16, 8)  # a strong shift is plain from 8 samples; a faint one nee
 SELECTION_BIAS = 5  # groups are picked for being alike, which flatters the small ones most
 # Far from the source, content moves images further. So these shares of the distance from the source are added: to how
 # far one image may lie from its domain, and to how far a group must lie from it to be another domain.
-REACH, SAME_DIRECTION = 0.35, 0.7
+REACH, SAME_DIRECTION = 0.35, 0.8
 ONE_VIEW = 0.4  # the spread below which a group may be one scene, seen several times
 
 

@@ -289,9 +289,7 @@ class GroupRouter(Router):
         # Splitting never forces a merge, which could undo it at once.
         if draft.counts[row] % SPLIT_EVERY == 0 and len(draft.ids) <= draft.capacity:
             own = (torch.cdist(draft.recent, draft.centroids).argmin(1) == row).nonzero()[-SPLIT_SAMPLE:, 0]
-            if halves := self.criterion.two_domains(
-                draft.recent[own], draft.answers[own]
-            ):
+            if halves := self.criterion.two_domains(draft.recent[own], draft.answers[own]):
                 larger, smaller = halves
                 draft.centroids[row], draft.counts[row] = larger.mean(0), len(larger)
                 draft.create(smaller.mean(0), len(smaller))
