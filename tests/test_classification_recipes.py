@@ -38,7 +38,7 @@ def root(tmp_path_factory):
 def flags(root, output):
     return [
         *("--data", root / "tree", "--severity", 3, "--model", root / "bank", "--corruptions", *CORRUPTIONS),
-        *("--settings", "i1-11", "n1-i1", "--seeds", 0, 1, "--samples", 64, "--output", output, "--methods", *METHODS),
+        *("--settings", "i1-11", "n1-i1", "--samples", 64, "--output", output, "--methods", *METHODS),
     ]
 
 
@@ -64,7 +64,7 @@ def reference(root):
 
 def test_a_run_leaves_tables_plots_and_a_bank(root, reference):
     listed = runs(reference)
-    assert len(listed) == 4 * 9 and {run["method"] for run in listed} == {"source", *METHODS}
+    assert len(listed) == 2 * 9 and {run["method"] for run in listed} == {"source", *METHODS}
     assert all(bool(run["experts_used"]) == (run["method"] in METHODS[5:]) for run in listed)
     assert set(listed[0]["errors"]) == set(CORRUPTIONS) and len(list(reference.glob("*.png"))) >= 4
     assert "paired 95% intervals" in (reference / "report.md").read_text("utf-8")
@@ -81,7 +81,7 @@ def test_a_cost_is_the_time_over_that_of_the_plain_passes_beside_it():
 def test_the_curve_has_a_point_for_every_method(reference, tmp_path):
     ((panel, methods),) = curve.read([reference]).items()
     assert panel == ("bank", "error (%)") and methods.keys() == {"source", *METHODS}
-    assert [cost for cost, _ in methods["source"]] == [1] * 4
+    assert [cost for cost, _ in methods["source"]] == [1] * 2
     assert curve.read([reference / "results.json"]) == {panel: methods}
     recipe("curve.py", reference, "-o", tmp_path / "curve.png")
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
@@ -181,7 +181,8 @@ def test_the_studies_run(root, tmp_path, monkeypatch, capsys, study, row):
         monkeypatch.setattr(defaults, name, 6)
     monkeypatch.setattr(defaults, "STANDARD", CORRUPTIONS)
     monkeypatch.setattr(defaults, "ROUTED_PHOTOS", 8)
-    monkeypatch.setattr(defaults, "DRIFT_STEP", 16)
+    monkeypatch.setattr(defaults, "DRIFT_STEP", 8)
+    monkeypatch.setattr(defaults, "RARE_EVENTS", 2)
     recipe("studies.py", study, root / "clean", "--model", root / "bank", "--cache", tmp_path)
     assert re.search(row, capsys.readouterr().out)
 

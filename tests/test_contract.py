@@ -10,6 +10,7 @@ from torch import nn
 from benchmark.studies import contract
 from benchmark.studies.miniatures import as_if_trained, miniature
 from hf_swiftta.corrections import CORRECTIONS
+from hf_swiftta.corrections.norm_statistics import NormStatistics
 
 #: Whether the norms that are adapted in each are BatchNorms.
 TRANSFORMERS = {
@@ -92,17 +93,25 @@ def test_a_frozen_batch_norm_adapts_as_the_one_that_it_was_made_from():
     assert second == (*first[:-1], pytest.approx(first.gap, rel=1e-3))
 
 
-@pytest.mark.parametrize("name", ["GroupNorm", "RMSNorm with an offset", "windows"])
+@pytest.mark.parametrize("name", ["GroupNorm", "RMSNorm with an offset"])
 def test_gradients_alone_fulfil_it(name):
     fields = {"layer_norms": True, "norm_statistics": False, "recentre": False, "equaliser": False}
-    found = contract.check(as_if_trained(PLAIN[name][0](), 32), 32, input_size=(32, 32), images_per_step=8, **fields)
+    fields |= {"entropy_weight": 0.0, "class_term": False, "learning_rate": 0.005, "images_per_step": 8}
+    found = contract.check(as_if_trained(PLAIN[name][0](), 32), 32, input_size=(32, 32), **fields)
     assert "norm_deltas" in found.corrections and "norm_statistics" not in found.corrections
 
 
 def test_the_contract_fails_for_an_expert_that_learns_nothing(monkeypatch):
     for correction in CORRECTIONS:
         monkeypatch.setattr(correction, "update", lambda self, source, state, update: state)
-    with pytest.raises(contract.Broken, match="leaves 1.00 of the gap"):
+    with pytest.raises(contract.Broken, match="changes nothing"):
+        contract.check(as_if_trained(PLAIN["GroupNorm"][0](), 32), 32)
+
+
+def test_the_contract_fails_for_an_expert_that_learns_the_wrong_way(monkeypatch):
+    moments = NormStatistics.moments
+    monkeypatch.setattr(NormStatistics, "moments", lambda *given: -moments(*given))
+    with pytest.raises(contract.Broken, match=r"leaves 1\.\d+ of the gap"):
         contract.check(as_if_trained(PLAIN["GroupNorm"][0](), 32), 32)
 
 

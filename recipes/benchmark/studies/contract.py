@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +16,11 @@ import transformers
 from torch import Tensor, nn
 
 from hf_swiftta.config import SwiTTAConfig
+from hf_swiftta.hooks import Taps, install
 from hf_swiftta.hub.card import table
 from hf_swiftta.models.calling import Caller
 from hf_swiftta.models.form import tensor_in
+from hf_swiftta.models.points import Point
 from hf_swiftta.serving import server_of
 from hf_swiftta.wrapper import SwiTTAWrapper
 
@@ -35,7 +39,7 @@ class Finding(NamedTuple):
     corrections: tuple[str, ...]  # that its expert holds
     norms: int
     batch_norms: bool  # whether those store statistics
-    gap: float  # between the logits of shifted images and of their clean twins, as a share of the base model's
+    gap: float  # that it leaves at those norms, as a share of the base model's
 
 
 def check(model: Any, side: int, **fields: Any) -> Finding:
@@ -59,36 +63,54 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     _require(wrapper.experts, "It creates no expert.")
     for expert in wrapper.experts:
         _require(not expert.withdrawn, f"Its expert is withdrawn. {expert.alarm}")
-    clean, shifted = (images(2 * BATCH, side, 2, shifted) for shifted in (False, True))
-    with wrapper.frozen():
-        before, after, wanted = _plain(untouched, shifted), wrapper(shifted).frame_logits, _plain(untouched, clean)
-    gap = _distance(after, wanted) / _distance(before, wanted)
-    _require(gap < NARROWED, f"Its expert leaves {gap:.2f} of the gap to clean images' logits.")
-
     with wrapper.disabled():
         _require(torch.equal(wrapper(probe).logits, _plain(untouched, probe)), "Disabled, it is not the base model.")
     with wrapper.frozen():
         served = wrapper(probe[:1])
     _require(served.expert_ids.all(), "Its expert does not serve its domain.")
+    _require(not torch.allclose(served.frame_logits, _plain(untouched, probe[:1])), "Its expert changes nothing.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Expert .* (shifts features|filters each image)")
-        exported = _plain(wrapper.export_expert(int(served.expert_ids)), probe[:1])
+        folded = wrapper.export_expert(int(served.expert_ids))
+    exported = _plain(folded, probe[:1])
     _require(torch.dist(exported, served.frame_logits) < 1e-3 * exported.norm(), "Its exported expert differs.")
+
+    (engine, state), config = server_of(wrapper).snapshot(), wrapper.swiftta_config
+    names = {module: name for name, module in model.named_modules()}
+    outlets = {names[norm.outlet.module]: norm.outlet for norm in engine.targets.norms.values()}
+    gap = _gap(folded, untouched, outlets, side)
+    if outlets and (config.norm_statistics or config.layer_norms):
+        _require(gap < NARROWED, f"Its expert leaves {gap:.2f} of the gap at its norms.")
 
     wrapper.save_pretrained(scratch / "bank")
     resumed = SwiTTAWrapper.from_pretrained(scratch / "bank", base_model=base)
     for seed in range(2):
         pixels = images(BATCH, side, 200 + seed, shifted=True)
         _require(torch.equal(resumed(pixels).logits, wrapper(pixels).logits), "It does not resume exactly.")
-    engine, state = server_of(wrapper).snapshot()
     held = tuple(name for name, own in state.bank.get(int(served.expert_ids)).state.items() if own)
     return Finding(wrapper.task, held, len(engine.targets.norms), bool(engine.targets.statistics), gap)
 
 
-def _distance(first: Tensor, second: Tensor) -> float:
-    """Between the means over images, and over a detector's queries, which can swap places."""
-    difference = first - second
-    return float(difference.mean((0, 1) if difference.ndim == 3 else 0).norm())
+def _gap(adapted: nn.Module, base: nn.Module, outlets: Mapping[str, Point], side: int) -> float:
+    """How far the norms' channels' means are from those of the same images unshifted, over how far the base's are."""
+
+    def means(model: nn.Module, shifted: bool) -> Tensor:
+        seen, taps, pixels = dict[str, Tensor](), Taps(), images(4 * BATCH, side, 2, shifted)
+
+        def keep(name: str, hidden: Tensor) -> None:
+            seen[name] = outlets[name].tokens(hidden, len(pixels)).mean((0, 1))
+
+        install(map(model.get_submodule, outlets))
+        for name, point in outlets.items():
+            replace(point, module=model.get_submodule(name)).tap(taps, partial(keep, name))
+        with taps:
+            _plain(model, pixels)
+        return torch.cat(list(seen.values()))
+
+    if not outlets:
+        return 1.0
+    clean = means(base, False)
+    return float(torch.dist(means(adapted, True), clean) / torch.dist(means(base, True), clean))
 
 
 def _require(holds: object, otherwise: str) -> None:

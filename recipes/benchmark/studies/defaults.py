@@ -32,6 +32,7 @@ from ..scoring.metrics import purity
 from .faults import BROKEN_FEEDS, DAMAGES
 
 ROUTED_PHOTOS = 100  # a domain
+RARE_EVENTS = 50  # in each class's stream
 RECURRING = ("gaussian_noise", "snow", "contrast")
 VISIT, CLEAN_SPELL, ONE_CLASS, FAULT, STRETCH = 380, 300, 500, 240, 500
 BEFORE_FAULTS, BROKEN_FRAMES, NOTICE_WITHIN = 96, 48, 208
@@ -108,8 +109,8 @@ def rare(bench: Bench) -> str:
     right, sure = logits.argmax(1) == labels, logits.softmax(1).amax(1) > 0.9
     rng, streams = np.random.default_rng(bench.seed), []
     for label in labels.unique():
-        order = rng.choice(np.flatnonzero(labels == label), 2500)
-        order[49::50] = rng.choice(np.flatnonzero(labels != label), 50)
+        order = rng.choice(np.flatnonzero(labels == label), 50 * RARE_EVENTS)
+        order[49::50] = rng.choice(np.flatnonzero(labels != label), RARE_EVENTS)
         streams.append(torch.from_numpy(order))
     events, lines = torch.cat([order[49::50] for order in streams]), []
     for kind, protect in (("filter", 0.9), ("filter", 0.5), ("filter", 1.0), ("window", 1.0)):
