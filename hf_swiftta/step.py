@@ -200,7 +200,8 @@ def _counted(tables: Tables, expert: Expert, thumbnails: Tensor) -> Expert:
     counted = replace(expert, images=images, sketch=marks, settled=bool(slowing) and all(slowing))
     if images // every == expert.images // every:
         return counted
-    gaps = (c.gap(tables.sources[c.name], tables.state_of(expert, c), n) for c, n in reversed(counts.items()) if n)
+    measures = ((c, c.first_gap if expert.gaps is None else c.gap, n) for c, n in reversed(counts.items()) if n)
+    gaps = (measure(tables.sources[c.name], tables.state_of(expert, c), n) for c, measure, n in measures)
     return counted.stepped(next((gap for gap in gaps if gap is not None), None))
 
 

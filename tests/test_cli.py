@@ -69,6 +69,15 @@ def test_a_run_tells_of_withdrawn_experts_and_alarms(banks, frames, tmp_path, ca
     assert " withdrawn." in printed and "script" not in {tag for tag, _ in page.tags}
 
 
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_the_report_says_that_a_sound_expert_has_closed_some_of_its_gap(kind, tmp_path):
+    source, frames = picture_folder(tmp_path / "clean", clean(100)), picture_folder(tmp_path / "frames", tinted(112))
+    model = saved_base(tmp_path / "model", kind)
+    assert swiftta("run", model, frames, "--calibrate", source, "-o", tmp_path / "out") == 0
+    text = Page(tmp_path / "out" / "report.html").text
+    assert "It has closed" in text and "has grown" not in text
+
+
 def test_run_on_a_video_with_a_segmenter(banks, tmp_path):
     video, out = write_video(tmp_path / "drive: 1.mp4", tinted(12, size=(48, 64))), tmp_path / "out"
     assert swiftta("run", banks / "segformer", video, "-o", out, "--format", "jsonl") == 0

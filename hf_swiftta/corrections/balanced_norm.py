@@ -68,9 +68,9 @@ class BalancedNorm(NormStatistics):
     def ends(self, source: Tensors, state: Tensors) -> tuple[Tensor, Tensor]:
         return state["total"].view(2, -1) / self.classes, source["clean"]
 
-    def gap(self, source: Tensors, state: Tensors, images: int) -> Tensor | None:
+    def observed(self, source: Tensors, state: Tensors, images: int) -> Tensor:
         mass = state["weights"].sum() + self.classes * state["shared"][-1]
-        return super().gap(source, {**state, "offset": state["total"].view(2, -1) / mass.clamp_min(1e-8)}, images)
+        return state["total"].view(2, -1) / mass.clamp_min(1e-8)
 
     def update(self, source: Tensors, state: Tensors, update: Update) -> Tensors:
         turns = [(update.earlier + index) % TURNS for index in range(len(update.answers))]

@@ -124,3 +124,7 @@ class Correction:
     def gap(self, source: Tensors, state: Tensors, images: int) -> Tensor | None:
         """How far the corrected features still are from clean ones, if it measures that."""
         return None
+
+    def first_gap(self, source: Tensors, state: Tensors, images: int) -> Tensor | None:
+        """What later gaps are compared with. One that is closed at once gives the gap with no correction."""
+        return self.gap(source, state, images)

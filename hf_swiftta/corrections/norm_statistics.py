@@ -119,10 +119,20 @@ class NormStatistics(Correction):
         scale = (clean_variance / variance).sqrt()
         return {"centre": mean - clean_mean / scale, "scale": scale}
 
+    def observed(self, source: Tensors, state: Tensors, images: int) -> Tensor:
+        """The moments of the expert's images, without the clean ones that it started from."""
+        return source["clean"] + state["offset"] * (1 + PRIOR_IMAGES / images)
+
     def gap(self, source: Tensors, state: Tensors, images: int) -> Tensor | None:
+        return self._distance(self.observed(source, state, images), self.ends(source, state)[0])
+
+    def first_gap(self, source: Tensors, state: Tensors, images: int) -> Tensor | None:
+        return self._distance(self.observed(source, state, images), source["clean"])
+
+    @staticmethod
+    def _distance(moments: Tensor, assumed: Tensor) -> Tensor:
         """Eq. 6 a channel."""
-        mean, variance = _mean_and_variance(source["clean"] + state["offset"])
-        centre, spread = _mean_and_variance(self.ends(source, state)[0])
+        (mean, variance), (centre, spread) = _mean_and_variance(moments), _mean_and_variance(assumed)
         return ((mean - centre).square() / spread + ((variance / spread).sqrt() - 1).square()).mean()
 
     def _shift(self, source: Tensors, rows: Tensors) -> Tensor:
