@@ -19,7 +19,6 @@ from . import summary
 from .assembly import engine_for, task_of
 from .config import SwiTTAConfig, changed
 from .devices import traced
-from .evaluation.run import evaluate
 from .hub import checkpoint, folder, loading, options, placement, preprocessing, remote
 from .hub.binding import Binding
 from .media import processors
@@ -265,6 +264,8 @@ class SwiTTAWrapper(nn.Module):
             seeds: One run for each, in an order of its own.
             batch_size: Images a pass. By default 16 for a classifier, and otherwise 1.
         """
+        from .evaluation.run import evaluate  # late, since it loads COCO's tools
+
         return evaluate(self, data, masks=masks, twins=twins, order=order, seeds=seeds, batch_size=batch_size).results
 
     # Modes

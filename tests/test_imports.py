@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import importlib.util
+import re
+import tomllib
 
 import pytest
 from tiny import ROOT, python
@@ -65,11 +67,20 @@ def test_nothing_above_the_wrapper_reads_its_private_names():
     assert [name for name, text in texts.items() if "._server" in text or "._binding" in text] == []
 
 
-def test_importing_the_package_leaves_logging_alone_and_needs_no_extra():
+def test_importing_the_package_loads_no_decoder_needs_no_extra_and_leaves_logging_alone():
     script = """
 import logging, sys
 sys.modules.update(dict.fromkeys(["timm", "peft", "torchvision", "datasets", "matplotlib"]))
 import hf_swiftta
 print(logging.getLogger("transformers.pipelines.base").filters)
+print(sorted({"av", "tifffile", "imagecodecs", "pillow_heif", "pycocotools"} & sys.modules.keys()))
 """
-    assert python("-c", script).strip() == "[]"
+    assert python("-c", script).split() == ["[]", "[]"]
+
+
+def test_the_wheel_holds_the_demo_and_needs_nothing_of_the_benchmark():
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["hatch"]["build"]
+    assert build == {"targets": {"wheel": {"packages": ["hf_swiftta"]}}}
+    assert "hf_swiftta.cli.demo" in PATHS and not [module for module in PATHS if "benchmark" in module]
+    imported = re.compile(r"^\s*(from|import) (benchmark|recipes)\b", re.MULTILINE)
+    assert [module for module, path in PATHS.items() if imported.search(path.read_text("utf-8"))] == []

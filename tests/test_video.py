@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 from cameras import Server, files, grey
+from tiny import python
 
 from hf_swiftta.media.footage import read_frames
 from hf_swiftta.media.live import Live
@@ -80,3 +81,14 @@ def test_seconds_keep_a_pause_and_go_on_across_a_join(tmp_path):
     assert ticks_of(read_frames(tmp_path / "joined.ts", skip=print)) == expected
     with Server(files(tmp_path)) as server, Live(server.url("joined.ts"), print) as frames:
         assert ticks_of(frames) == expected
+
+
+def test_a_half_read_video_ends_quietly_with_the_program(tmp_path):
+    script = """
+import os, sys
+os.dup2(1, 2)
+from hf_swiftta.media.footage import read_frames
+print(next(frames := read_frames(sys.argv[1])).number)
+import av, hf_swiftta.media.video
+"""
+    assert python("-c", script, recording(tmp_path / "clip.mp4", range(12))) == "0\n"

@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from .footage import Frame, is_single, open_footage, read_frames
-from .live import Live
 from .picture import Needs
 from .reader import warn
-from .sources import is_live
 from .urls import Verify, local_path
+
+if TYPE_CHECKING:
+    from .live import Live
 
 Batches = Generator[list[Frame], None, None]
 
@@ -24,6 +25,9 @@ def frame_batches(source: Any, needs: Needs, size: int | None, usual: int, verif
 
     With no `size`, no frame waits for a later one to arrive: `usual` is the size of a batch that is there already.
     """
+    from .live import Live  # late, since these load FFmpeg
+    from .sources import is_live
+
     if is_live(source):
         return _as_they_come(Live(source, warn, verify=verify), size or usual)
     if isinstance(source, (str, os.PathLike)):

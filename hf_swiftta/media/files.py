@@ -1,4 +1,4 @@
-"""Which files a folder holds, and which reader a file's content calls for."""
+"""Which files a folder holds, and which reader a file's content calls for. A decoder is imported by its first file."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from PIL import UnidentifiedImageError
 from .names import is_image_name, is_label_name, is_video_name, natural_order
 from .reader import Content, NotMedia, Reader, Unreadable, name_of, opened, reading, warn
 from .stills import Stills, begins_a_video, has_deep_colour, open_image
-from .tiff import SIGNATURES, Tiff
-from .video import Video
+
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def reader_for(content: Content) -> Reader:
@@ -22,13 +22,17 @@ def reader_for(content: Content) -> Reader:
     with reading(name_of(content)), opened(content) as file:
         if not (signature := file.read(4)):
             raise NotMedia(f"Cannot read {name_of(content)}: it is empty")
-        if signature in SIGNATURES:
+        if signature in _TIFF_SIGNATURES:
+            from .tiff import Tiff
+
             return Tiff(content)
         try:
             image = open_image(file)
         except UnidentifiedImageError:
-            return Video(content)
-        if begins_a_video(image, file) or (image.format == "PPM" and has_deep_colour(image)):
+            image = None
+        if image is None or begins_a_video(image, file) or (image.format == "PPM" and has_deep_colour(image)):
+            from .video import Video
+
             return Video(content)
         return Stills(content, image)
 
@@ -39,11 +43,15 @@ def is_media(path: Path) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    return is_image_name(path.name) or (not is_video_name(path.name) and isinstance(_sniffed(path), (Stills, Tiff)))
+    return is_image_name(path.name) or (not is_video_name(path.name) and _holds(path, video=False))
 
 
 def is_video(path: Path) -> bool:
-    return is_video_name(path.name) or (not is_image_name(path.name) and isinstance(_sniffed(path), Video))
+    return is_video_name(path.name) or (not is_image_name(path.name) and _holds(path, video=True))
+
+
+def _holds(path: Path, video: bool) -> bool:
+    return (reader := _sniffed(path)) is not None and reader.is_video == video
 
 
 def _sniffed(path: Path) -> Reader | None:

@@ -36,6 +36,7 @@ class Reader(ABC):
     """A file or its bytes. Nothing stays open but while `shots` runs."""
 
     total: int | None  # the frames that it says it has
+    is_video = False
 
     def __init__(self, content: Content) -> None:
         self.content, self.name = content, name_of(content)
@@ -69,6 +70,8 @@ def reading(name: str) -> Iterator[None]:
     """Decoders meet damage with exceptions of every type."""
     try:
         yield
+    except GeneratorExit:  # which may come as Python exits, when this module's names are already gone
+        raise
     except (Unreadable, Warning):
         raise
     except Exception as error:

@@ -10,9 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, BinaryIO
 
-import imagecodecs
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageFile
 
 from .picture import Picture, check_size, oriented, reduction
@@ -26,6 +24,8 @@ _LONGEST_FRAME = 2**24  # bytes, of Motion JPEG
 
 @cache
 def _formats() -> list[str]:
+    import pillow_heif
+
     pillow_heif.register_heif_opener()
     Image.init()
     return [name for name in Image.ID if name not in _LEFT_OUT]
@@ -109,6 +109,8 @@ def _form(image: Image.Image, place: int) -> tuple[tuple[int, int], str] | None:
 
 
 def _deep_png(image: Image.Image, file: BinaryIO) -> Picture:
+    import imagecodecs
+
     check_size(*image.size)
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     file.seek(0)

@@ -16,7 +16,6 @@ from .picture import MAX_PIXELS, Picture, check_size, oriented
 from .reader import Content, Reader, Shot, Skip, opened, reading
 from .stills import from_pillow, open_image
 
-SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MOST_VALUES = 4 * MAX_PIXELS
 
 

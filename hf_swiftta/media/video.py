@@ -34,6 +34,8 @@ _PHOTO_BRANDS = ("avif", "heic", "heix", "mif1")  # FFmpeg would give one tile o
 
 
 class Video(Reader):
+    is_video = True
+
     def __init__(self, content: Content) -> None:
         super().__init__(content)
         with self._open() as container:
@@ -170,6 +172,8 @@ def _packets(container: InputContainer, stream: av.VideoStream, damage: Skip) ->
                 failures, passed, count = 0, 0, count + 1
                 yield packet
             break
+        except GeneratorExit:  # which may come as Python exits, when `av` is already gone
+            raise
         except (av.FFmpegError, OSError, IndexError) as error:
             if not failures:
                 damage(getattr(error, "strerror", None) or "it is damaged")
