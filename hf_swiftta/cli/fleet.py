@@ -16,7 +16,7 @@ import torch.distributed as distributed
 
 _CHUNK = 1 << 22  # bytes a message
 _PATIENCE = timedelta(days=1)  # for a process that is loading, calibrating or merging
-_PULSE = 0.2  # seconds between rounds of news while they serve
+_PULSE = 0.2  # seconds between progress reports while they serve
 
 
 class Fleet:

@@ -199,7 +199,9 @@ def _verdict(route: int, expert: ExpertSummary | None, closed: float | None) -> 
     if expert.alarm:
         return expert.alarm
     if expert.rollbacks:
-        return f"Rollbacks: {expert.rollbacks}. Its gap grew while it learnt, so it was put back. Check its frames."
+        return (
+            f"Restarts: {expert.rollbacks}. It did harm, and started again after a long withdrawal. Check its frames."
+        )
     if expert.steps < FEW_STEPS:
         return "Too few steps to judge."
     if closed is None:
