@@ -146,8 +146,8 @@ def test_no_exception_holds_a_secret(vit, site, call, tmp_path, monkeypatch):
 
 
 def test_a_password_that_cannot_be_parsed_is_refused_with_its_remedy():
-    with pytest.raises(ValueError, match=f"rtsp://{HOST}/live.*%2F"):
-        Live(f"rtsp://admin:wal/rus@{HOST}/live", print)
+    with Server(rtsp) as server, pytest.raises(ValueError, match=r"rtsp://127.0.0.1:\d+/live.*%2F"):
+        Live(server.url("live", "rtsp", "wal/rus"), print)
 
 
 def test_ffmpegs_log_holds_no_secret(caplog):

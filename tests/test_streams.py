@@ -87,8 +87,6 @@ def test_the_mode_is_that_in_which_a_frame_is_asked_for(learnt):
     [
         ("nowhere", {}, FileNotFoundError),
         (__file__, {}, ValueError),
-        ("ftp://127.0.0.1/film", {}, ValueError),
-        ("srt://127.0.0.1:9", {}, ValueError),
         (-1, {}, ValueError),
         (None, {}, TypeError),
         (noisy(1), {}, TypeError),
@@ -99,6 +97,12 @@ def test_the_mode_is_that_in_which_a_frame_is_asked_for(learnt):
 def test_bad_arguments_are_refused_at_the_call(vit, source, arguments, error):
     with pytest.raises(error):
         vit.predict_stream(source, **arguments)
+
+
+@pytest.mark.parametrize("scheme", ["ftp", "srt"])
+def test_an_unknown_scheme_is_refused_at_the_call(vit, scheme):
+    with Server(busy) as server, pytest.raises(ValueError, match="starts with http://"):
+        vit.predict_stream(server.url(scheme=scheme))
 
 
 def test_a_lost_camera_is_reconnected_and_its_password_is_never_shown(vit, caplog):
