@@ -12,7 +12,7 @@ from .numerics import absurd, full_precision
 SIDE = 16  # of a thumbnail
 # Correlations of thumbnails. Unrelated photos have about 0.2 at best, and neighbours in a video over 0.9.
 SAME_SCENE, UNCHANGED = 0.5, 0.9
-NOISE, PICTURE = 0.5, 1.5  # `structure` is 0 for noise, give or take 0.1, and about 3 for a photo
+NOISE, PICTURE = 0.5, 1.5  # `structure` is 0 for noise, give or take 0.2, and about 2.5 for a photo
 SMALLEST_SIDE = 128  # below it, noise cannot be told from a picture
 
 
@@ -31,17 +31,22 @@ def thumbnails(pixels: Tensor) -> tuple[Tensor, Tensor]:
     """Each image's thumbnail, (images, SIDE ** 2), and its structure, (images,).
 
     A thumbnail is grey, less its local mean, and of unit length. Exposure, noise and blur hardly move it.
-    Structure is the log of how much more brightness varies between the thumbnail's cells than within them.
+    A picture has structure at every scale. Noise that was compressed or upscaled has it only at the finer of two.
     """
     fine = pooled(pixels.float().mean(1, keepdim=True), 2 * SIDE)
     coarse = avg_pool2d(fine, 2)
     edges = coarse - avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False)
-    between = coarse.flatten(1).var(1, correction=0)
-    within = (fine.flatten(1).var(1, correction=0) - between) / 3
-    structure = (between.clamp_min(1e-12) / within.clamp_min(1e-12)).log()
+    structure = torch.minimum(_structure(fine), _structure(coarse))
     if min(pixels.shape[2:]) < SMALLEST_SIDE:
         structure = torch.full_like(structure, PICTURE)
     return normalize(edges.flatten(1), dim=1), structure
+
+
+def _structure(grey: Tensor) -> Tensor:
+    """The log of how much more brightness varies between blocks of 2 x 2 cells than within them."""
+    between = avg_pool2d(grey, 2).flatten(1).var(1, correction=0)
+    within = (grey.flatten(1).var(1, correction=0) - between) / 3
+    return (between.clamp_min(1e-12) / within.clamp_min(1e-12)).log()
 
 
 def pooled(maps: Tensor, side: int) -> Tensor:
