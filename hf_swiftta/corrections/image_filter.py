@@ -63,7 +63,7 @@ class ImageFilter(Correction):
             own, offset = pixels[window], rows["offset"][window[0]]
             wanted = (offset != 0).flatten(1).any(1)[:, None, None, None]
             parts.append((window, torch.where(wanted, filtered(offset, source["limits"], own), own)))
-        return {**inputs, "pixel_values": self.network.laid_out(pasted(pixels, parts))}
+        return {**inputs, "pixel_values": self.network.laid_out(pasted(pixels, parts), rows["adapted"])}
 
     def fold(self, source: Tensors, state: Tensors) -> list[Edit]:
         change = partial(filtered, state["offset"], source["limits"])

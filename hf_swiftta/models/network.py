@@ -156,10 +156,10 @@ class Network:
     def speed_up(self, taps: Taps) -> None:
         """Spare this pass work that neither the logits nor a correction depend on."""
 
-    def laid_out(self, pixels: Tensor) -> Tensor:
-        """The same values, as a CPU passes them quickest, with other rounding. A compiler chooses for itself."""
+    def laid_out(self, pixels: Tensor, adapted: Tensor) -> Tensor:
+        """The same values, as a CPU passes them quickest. That rounds otherwise, so all images must be `adapted`."""
         quicker = self.findings.any_layout and pixels.device.type == "cpu" and not traced(pixels)
-        return pixels.contiguous(memory_format=torch.channels_last) if quicker else pixels
+        return pixels.contiguous(memory_format=torch.channels_last) if quicker and adapted.all() else pixels
 
     def shortcut_modules(self) -> list[nn.Module]:
         """What a subclass taps."""
