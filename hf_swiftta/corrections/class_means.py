@@ -46,4 +46,6 @@ def mixture(means: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
 
 def given_shares(listed: list[float] | None, like: Tensor) -> Tensor | None:
     """The config's `class_shares`, summing to 1."""
-    return None if listed is None else (torch.tensor(listed) / sum(listed)).to(like.device, non_blocking=True)
+    if listed is None:
+        return None
+    return (torch.tensor(listed, dtype=torch.float64) / sum(listed)).float().to(like.device, non_blocking=True)
