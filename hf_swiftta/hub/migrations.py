@@ -121,7 +121,7 @@ def _manifest_2(data: Stored) -> Stored:
     data["calibration"].setdefault("few_scenes", False)
     # A calibration of format 2 holds no statistics of other norms, so they count once it is made again.
     config["norm_statistics"] = running or (config["preset"] == "default" and data["base"]["task"] != DETECTION)
-    config |= {"layer_norms": False} if running else {"test_share": 0.5}
+    config |= {"layer_norms": config["preset"] == "paper"} if running else {"test_share": 0.5}
     config["schedule"] = "age" if config["schedule"] == "gap" else config["schedule"]
     return data
 
