@@ -12,8 +12,10 @@ from torch import Tensor
 
 from . import frames
 from .corrections.base import Tensors
+from .corrections.exposure import FAINTEST, SAMPLED_SIDE, Exposure, Levels
 from .engine import Engine
 from .hooks import Taps
+from .method.grouping import GROUP_SIZES, larger_half
 from .numerics import finite, full_precision
 from .source import Calibration
 from .statistics import MAX_RANK, SourceSpace
@@ -26,6 +28,7 @@ MOST_BASIS_VALUES = 300_000  # in the router's whitening, which is most of a sma
 NARROW = 3
 ONE_SCENE = 1 / 3  # of a fixed camera's frames, at least, show one scene
 NEARLY_ALL = 0.8
+MOST_DARK = 0.1  # of the images of one domain. Sets of daytime photos have up to 0.03
 _OWN = ""
 OBJECTS, MOST_SIDE = 3, 0.6  # pasted into a made-up scene; an object's side, as a share of the frame's
 LIGHT = 0.6  # a made-up scene's contrast and brightness move by up to this, in the logarithm and in deviations
@@ -61,6 +64,11 @@ def calibrate(engine: Engine, batches: Iterable[Batch], black_and_white: Tensor 
             pictures=bool(seen["structure"].median() >= frames.PICTURE),
             answer=answer if share >= NEARLY_ALL and answer != SEVERAL else None,
         )
+        dark = _dark(measured[Exposure.name]["sample"], black_and_white)
+        if dark >= max(task.fewest_images, MOST_DARK * images):
+            _warn_of_two_domains(f"{dark} of the {images} are much darker than")
+        elif apart := _apart(seen["subsampled"], seen["thumbnail"], rank):
+            _warn_of_two_domains(f"{apart} of the {images} look unlike")
     if images < task.advised_images:
         warnings.warn(
             f"Calibrating on only {images} images: other clean scenes may be taken for new domains. "
@@ -68,6 +76,37 @@ def calibrate(engine: Engine, batches: Iterable[Batch], black_and_white: Tensor 
             stacklevel=6,
         )
     return calibration
+
+
+def _warn_of_two_domains(finding: str) -> None:
+    warnings.warn(
+        f"The calibration images seem to hold two domains: {finding} the rest. Both will count as clean, so neither "
+        "will be corrected. Calibrate on the domain that the model was trained for alone, such as daytime images.",
+        stacklevel=7,
+    )
+
+
+def _dark(samples: Tensor, black_and_white: Tensor) -> int:
+    """How many images are dark enough to have their exposure corrected, had only the brighter half been given."""
+    black, white = black_and_white
+    brightness = ((samples.mean(2) - black) / (white - black)).mean(1)
+    levels = Levels.fit(samples[brightness >= brightness.median()], black_and_white)
+    corrected = levels.strength(samples.unflatten(2, (SAMPLED_SIDE, SAMPLED_SIDE))) > 0.5
+    return int((corrected & (brightness < FAINTEST * levels.colour.mean())).sum())
+
+
+def _apart(descriptors: Tensor, thumbnails: Tensor, rank: int) -> int:
+    """The size of a group of images that would be novel to a calibration on the others, or 0.
+
+    A calibration on both could not tell, since its whitening quietens the very direction in which they differ.
+    """
+    larger = larger_half(descriptors)
+    for half in (thumbnails[larger], thumbnails[~larger]):  # a few scenes differ from the others by content alone
+        if (1 / (half @ half.T > frames.SAME_SCENE).sum(1).clamp_min(1)).sum() < GROUP_SIZES[0]:
+            return 0
+    space = SourceSpace.fit(descriptors[larger], rank)
+    novel = space(descriptors[~larger]).square().sum(1) > space.radius
+    return int(novel.sum()) if novel.float().mean() >= NEARLY_ALL else 0
 
 
 def _from_a_fixed_camera(thumbnails: Tensor) -> bool:

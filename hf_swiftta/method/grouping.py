@@ -25,6 +25,14 @@ def reach(radius: Tensor, centroids: Tensor) -> Tensor:
     return radius + REACH * centroids.square().sum(-1)
 
 
+def larger_half(points: Tensor) -> Tensor:
+    """Which points, (N, D), lie on the fuller side of a cut across the direction in which they differ most."""
+    directions = torch.nn.functional.normalize(points - points.mean(0), dim=1)
+    leading = torch.linalg.eigh(directions @ directions.T).eigenvectors[:, -1]
+    side = (leading > 0) == (leading[0] > 0)
+    return side if 2 * side.sum() >= len(side) else ~side
+
+
 @dataclass(frozen=True)
 class Criterion:
     separation: float  # the least distance between two domains
@@ -57,10 +65,7 @@ class Criterion:
         """
         if len(points) < GROUP_SIZES[0]:
             return None
-        directions = torch.nn.functional.normalize(points - points.mean(0), dim=1)
-        leading = torch.linalg.eigh(directions @ directions.T).eigenvectors[:, -1]
-        side = (leading > 0) == (leading[0] > 0)
-        side = side if 2 * side.sum() >= len(side) else ~side
+        side = larger_half(points)
         larger, smaller = points[side], points[~side]
         if len(smaller) < GROUP_SIZES[-1]:
             return None
