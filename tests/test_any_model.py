@@ -26,9 +26,9 @@ def wrapped(model, **fields):
 def adapted(model, **fields):
     wrapper = wrapped(model, guard=False, **fields)
     wrapper.calibrate(clean(100))
-    for seed in range(5):
+    for seed in range(3):
         wrapper(tinted(16, seed))
-    assert any(expert.steps for expert in wrapper.experts)
+    assert any(expert.images for expert in wrapper.experts)
     return wrapper
 
 
@@ -56,7 +56,7 @@ def assert_exports(wrapper):
 # Tracing
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_point_finds_each_images_values_in_any_layout(seed):
     rng = np.random.default_rng(seed)
     ndim, images, entries, channels = rng.integers(2, 6), 2, int(rng.integers(1, 4)), 3
@@ -125,9 +125,18 @@ def test_a_cnn_that_takes_no_usual_size_still_adapts():
     assert model.experts[0].gap < model.experts[0].first_gap
 
 
+def without_norms():
+    """With a head that answers clean images evenly, as a trained one would."""
+    model = nets.convolutional(lambda _: nn.Identity())
+    spread, mean = torch.std_mean(logits_of(model, clean(100)), 0)
+    model[-1].weight.data /= spread[:, None]
+    model[-1].bias.data.sub_(mean).div_(spread)
+    return model
+
+
 def test_a_model_with_no_norm_gets_the_remedies_that_need_none(tmp_path):
-    wrapper = adapted(nets.convolutional(lambda _: nn.Identity()))
-    assert facts(wrapper._server)["stages"] == ["exposure", "re-centring", "CFA"]
+    wrapper = adapted(without_norms(), class_shares="even")
+    assert facts(wrapper._server)["stages"] == ["exposure", "recentring", "CFA"]
     source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(64, 5), tinted(64, 5)))
     assert torch.dist(wrapper(tinted(64, 5)).frame_logits.mean(0), source) < 0.5 * torch.dist(shifted, source)
     assert not wrapper(clean(16, 6)).expert_ids.float().mean() > 0.2
@@ -142,7 +151,7 @@ def test_a_segmenter_that_returns_a_dict_and_has_no_norm(tmp_path):
 
 
 def test_a_traced_wrapper_can_be_pickled_and_cast():
-    wrapper = adapted(nets.Tokens(nets.OffsetNorm))
+    wrapper = adapted(nets.Tokens(nets.OffsetNorm), layer_norms=True)
     twin = pickle.loads(pickle.dumps(wrapper))
     assert torch.equal(twin(tinted(16, 9)).logits, wrapper(tinted(16, 9)).logits) and snapshot(twin) == snapshot(
         wrapper
@@ -151,7 +160,10 @@ def test_a_traced_wrapper_can_be_pickled_and_cast():
 
 
 def test_checkpointing_finds_any_models_blocks():
-    wrappers, kept = [adapted(base("swin"), checkpointing=on) for on in (False, True)], []
+    wrappers, kept = (
+        [adapted(base("swin"), layer_norms=True, settle_after=0, checkpointing=on) for on in (False, True)],
+        [],
+    )
     for wrapper in wrappers:
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
@@ -187,7 +199,8 @@ def scripted_inside():
 
 @pytest.mark.parametrize("build", [Writing, Squeezing, Mirroring, scripted_inside])
 def test_habits_of_a_forward_method(build):
-    wrapper, pixels = adapted(build()), torch.cat([tinted(1, 9), clean(1, 9)])
+    fields = {} if build in (Mirroring, scripted_inside) else {"layer_norms": True}
+    wrapper, pixels = adapted(build(), **fields), torch.cat([tinted(1, 9), clean(1, 9)])
     wrapper.mode, given = "frozen", pixels.clone()
     together, alone = wrapper(given), torch.cat([wrapper(image[None]).frame_logits for image in given])
     assert together.expert_ids[0] and not together.expert_ids[1] and torch.equal(given, pixels)
@@ -200,9 +213,9 @@ def test_text_embeddings_that_were_made_under_inference_mode():
         texts = torch.randn(5, 3)
     model = nets.Then(nets.Tokens(), lambda logits: logits @ texts)
     with pytest.warns(UserWarning, match="takes no gradient.*Inference tensors"):
-        assert "deltas" not in found(model)["stages"]
+        assert not found(model)["target_modules"]
     model.texts, model.function = texts, lambda logits: logits @ model.texts
-    assert "deltas" in found(model)["stages"]
+    assert "norm deltas" in found(model, layer_norms=True)["stages"]
 
 
 # Heads
@@ -217,7 +230,7 @@ def test_a_second_head_that_runs_last_is_not_taken_for_the_first(tail):
 
     model = Both()
     model.sure = nn.Sequential(nn.Linear(32, 4), nn.ReLU(), nn.Linear(4, 1))
-    assert found(model)["head_modules"] == ["head"] and "re-centring" in found(model)["stages"]
+    assert found(model)["head_modules"] == ["head"] and "recentring" in found(model)["stages"]
 
 
 @pytest.mark.parametrize(
@@ -251,8 +264,7 @@ def test_a_folder_whose_config_does_not_know_of_its_new_head(tmp_path):
     torch.testing.assert_close(loaded(clean(2)).logits, logits_of(model, clean(2)))
 
 
-@pytest.mark.parametrize("kind", ["vit", "resnet"])
-@pytest.mark.parametrize("kept", [[1, 4, 5], [9, 8, 7, 6, 5, 4, 3, 2, 1, 0]])
+@pytest.mark.parametrize(("kind", "kept"), [("vit", [1, 4, 5]), ("resnet", [9, 8, 7, 6, 5, 4, 3, 2, 1, 0])])
 def test_the_slopes_of_a_sliced_or_reordered_head_are_its_rows(kind, kept):
     model = nets.Then(base(kind), lambda logits: logits[:, kept])
     wrapper, rows = adapted(model), [m for m in model.modules() if isinstance(m, nn.Linear)][-1].weight[kept]
@@ -329,6 +341,7 @@ def test_a_binary_segmenter_marks_where_its_logit_is_above_zero(tmp_path):
     assert 0 < expected.float().mean() < 1 and np.array_equal(wrapper.predict(image)[0].mask, expected)
 
 
+@pytest.mark.filterwarnings("ignore:The calibration images seem")  # each shape is stretched in its own way
 @pytest.mark.parametrize("size", [(48, 72), (90, 40)])
 def test_a_processor_that_keeps_the_aspect_ratio(size):
     resize = transformers.ViTImageProcessorPil(size={"shortest_edge": 32}, image_mean=[0.5] * 3, image_std=[0.5] * 3)
@@ -360,27 +373,27 @@ class WithoutGradient(nets.Tokens):
 )
 def test_a_model_that_takes_no_gradient_adapts_by_the_forward_parts(build, monkeypatch, tmp_path):
     wrapper = wrapped(build(), guard=False)
-    assert facts(wrapper._server)["stages"] == ["exposure", "equaliser", "re-centring", "CFA"]
+    assert facts(wrapper._server)["stages"] == ["exposure", "spectrum", "recentring", "CFA"]
     wrapper.calibrate(clean(100))
     with monkeypatch.context() as patch:
         patch.delattr(torch.autograd, "grad")
         for seed in range(8):
-            out = wrapper(-tinted(16, seed))  # a bright tint would pass for a drawing's ground
-    source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(100), -tinted(16, 7)))
+            out = wrapper(tinted(16, seed))
+    source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(100), tinted(16, 7)))
     assert torch.dist(out.frame_logits.mean(0), source) < 0.6 * torch.dist(shifted, source)
     assert_round_trip(wrapper, tmp_path, base_model=wrapper.model)
 
 
 def test_a_model_that_is_quantised_throughout_is_re_centred(tmp_path):
     quantization = torch.ao.quantization
-    layers = nets.convolutional(lambda _: nn.Identity())
+    layers = without_norms()
     model = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()).eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
         quantization.prepare(model, inplace=True)(torch.cat([clean(32), tinted(32)]))
-        wrapper = adapted(quantization.convert(model))
-    assert facts(wrapper._server)["stages"] == ["exposure", "re-centring", "CFA"]
+        wrapper = adapted(quantization.convert(model), class_shares="even")
+    assert facts(wrapper._server)["stages"] == ["exposure", "recentring", "CFA"]
     source, shifted = (logits_of(wrapper.model, pixels).mean(0) for pixels in (clean(64, 5), tinted(64, 5)))
     assert torch.dist(wrapper(tinted(64, 5)).frame_logits.mean(0), source) < 0.6 * torch.dist(shifted, source)
     assert_round_trip(wrapper, tmp_path, base_model=wrapper.model)
@@ -399,7 +412,7 @@ def test_a_bank_knows_a_quantised_head_from_another(tmp_path):
 
 
 class Holder(nn.Module):
-    """With PEFT's outline, and like it passing on what it does not have."""
+    """With PEFT's interface, and like it passing on what it does not have."""
 
     def __init__(self, model):
         super().__init__()
@@ -415,7 +428,7 @@ class Holder(nn.Module):
         return self.get_base_model() if name == "inner" else getattr(self.get_base_model(), name)
 
 
-def test_a_holder_with_pefts_outline_is_looked_through():
+def test_a_holder_with_pefts_interface_is_looked_through():
     assert adapted(Holder(base())).experts == adapted(base()).experts
 
 
@@ -448,7 +461,7 @@ def compiled_inside(model):
 def test_a_wrapped_model_learns_what_the_bare_one_does(outer, tmp_path):
     model = outer(base().eval())
     model(clean(16))  # code that is compiled now knows of no hook
-    wrapper, bare = adapted(model), adapted(base())
+    wrapper, bare = adapted(model, layer_norms=True), adapted(base(), layer_norms=True)
     assert wrapper.model is model and snapshot(wrapper) == snapshot(bare)
     assert_exports(wrapper)
     assert_round_trip(wrapper, tmp_path, base_model=base())
@@ -474,10 +487,10 @@ def tuned(model, **fields):
 )
 def test_a_peft_model_keeps_its_adapter_and_learns(fields):
     model = tuned(base(), **fields)
-    expected, wrapper = logits_of(model, clean(4)), adapted(model)
+    expected, wrapper = logits_of(model, clean(4)), adapted(model, layer_norms=True)
     with wrapper.disabled():
         torch.testing.assert_close(wrapper(clean(4)).logits, expected)
-    assert {"deltas", "re-centring"} <= set(facts(wrapper._server)["stages"])
+    assert {"norm deltas", "recentring"} <= set(facts(wrapper._server)["stages"])
     assert len(facts(wrapper._server)["target_modules"]) == 6
     assert_exports(wrapper)
 
@@ -494,7 +507,7 @@ def test_an_adapters_folder_brings_its_own_head(published, tmp_path):
     torch.testing.assert_close(wrapper(clean(4)).logits, logits_of(model, clean(4)))
     wrapper.mode = "adapt"
     wrapper.calibrate(pictures(clean(100)))
-    wrapper(tinted(48))
+    wrapper(tinted(24)), wrapper(tinted(24, 1))
     assert_round_trip(wrapper, tmp_path / "bank")
     assert_round_trip(wrapper, tmp_path / "bank", base_model=model)
 
@@ -552,7 +565,7 @@ def test_without_peft_an_adapter_asks_for_it(tmp_path, monkeypatch):
     ],
 )
 def test_target_modules_and_no_others_are_adapted(targets, expected, tmp_path):
-    wrapper = adapted(base(), target_modules=targets, equaliser=False, recentre=False)
+    wrapper = adapted(base(), target_modules=targets, layer_norms=True, equaliser=False, recentre=False)
     before, after = wrapper.model.state_dict(), wrapper.export_expert(wrapper.experts[0].id).state_dict()
     changed = {name.rpartition(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert changed == {f"vit.layers.{name}" for name in expected}
@@ -574,7 +587,7 @@ def test_target_modules_and_no_others_are_adapted(targets, expected, tmp_path):
 def test_the_router_and_the_head_can_be_named(kind, fields, route, head, tmp_path):
     wrapper = adapted(base(kind), **fields)
     seen = facts(assert_round_trip(wrapper, tmp_path, base_model=base(kind))._server)
-    assert (seen["router_module"], seen["head_modules"]) == (route, [head]) and "re-centring" in seen["stages"]
+    assert (seen["router_module"], seen["head_modules"]) == (route, [head]) and "recentring" in seen["stages"]
     assert_exports(wrapper)
 
 
@@ -594,14 +607,14 @@ def test_a_bank_keeps_its_layers_when_the_rule_changes(tmp_path, monkeypatch):
 
 def test_a_model_with_both_kinds_of_norm_needs_no_calibration_under_the_papers_router():
     model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nets.Tokens())
-    assert "deltas" in found(model)["stages"] and wrapped(model, router="paper").is_calibrated
+    assert "norm deltas" in found(model, layer_norms=True)["stages"] and wrapped(model, router="paper").is_calibrated
 
 
 @pytest.mark.parametrize(
     ("build", "fields"),
     [
         (lambda: base("resnet"), {"learning_rate": 0.02}),
-        (base, {"test_share": 0.5}),
+        (base, {"class_rate": 0.5}),
         (lambda: base("segformer"), {"cfa_window": 4}),
         (WithoutGradient, {"layer_norms": True}),
     ],

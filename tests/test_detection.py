@@ -1,37 +1,38 @@
-"""Detectors: their outputs, padding, the image filter, banks and the witness."""
+"""Detectors: their outputs, padding, the image filter, banks and the check for harm."""
 
 import copy
 import functools
 import itertools
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from experts import expert, plant
 from PIL import Image
 from tiny import DETECTORS, detector, detector_processor, pictures, snapshot
 from torch import nn
 
 from benchmark.studies.miniatures import as_if_trained, images, miniature
 from hf_swiftta import Detection, SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.experts import image_filter
-from hf_swiftta.experts.image_filter import SIDE, ImageFilter
-from hf_swiftta.experts.standing import fault_in, hearings_of
-from hf_swiftta.exposure import Exposure, sample
-from hf_swiftta.models.edits import change_pixels
+from hf_swiftta.corrections.exposure import Levels, sample
+from hf_swiftta.corrections.image_filter import MOST_GAIN, SIDE, STRENGTH, filtered
+from hf_swiftta.dct import PatchDCT, dct_matrix, spectrum
+from hf_swiftta.method.health import fault_in
 from hf_swiftta.models.names import architectures
 from hf_swiftta.padding import checked_mask, mirrored
-from hf_swiftta.spectrum import dct_matrix
+
+NO_LIMITS = torch.tensor([[-math.inf] * 3, [math.inf] * 3])
 
 
 @functools.cache
 def _learnt(kind, batches):
+    if batches:
+        (model := learnt(kind, batches - 1))(shifted(8, batches))
+        return model
     model = SwiTTAWrapper(detector(kind), image_processor=detector_processor(kind))
     model.calibrate(images(64, 64, 0))
-    for seed in range(batches):
-        model(shifted(8, 1 + seed))
     return model
 
 
@@ -43,6 +44,10 @@ def learnt(kind="detr", batches=3):
 
 def shifted(count, seed):
     return images(count, 64, seed, shifted=True)
+
+
+def offset_of(model):
+    return expert(model).state["image_filter"]["offset"]
 
 
 def padded(pixels, height, width, fill=0.0, corner=0):
@@ -86,21 +91,22 @@ def test_clean_padded_images_get_the_hosts_own_answer(kind):
 
 
 @pytest.mark.parametrize("kind", ["detr", "yolos"])
-def test_a_padded_batch_teaches_what_its_images_teach_alone(kind):
-    stream = torch.cat([shifted(10, 5), 0.1 * images(7, 64, 6) - 0.85, images(3, 64, 7)])
-    alone, together = learnt(kind, 0), learnt(kind, 0)
+def test_a_padded_batch_is_learnt_from_as_its_images_are_alone(kind):
+    stream = torch.cat([shifted(3, 5), 0.1 * images(15, 64, 6) - 0.85, images(2, 64, 7)])
+    alone, together = learnt(kind), learnt(kind)
     for image in stream:
         alone(image[None])
     for batch, fill, corner in zip(stream.split(5), (0.0, 1.0, -1.0, 0.3), (0, 0, 8, 16), strict=True):
         together(**padded(batch, 80, 112, fill, corner))
-    assert len(alone.experts) == 2 and all(expert.images for expert in alone.experts)
+    assert len(alone.experts) == 2 and all(own.images for own in alone.experts)
     assert snapshot(together) == snapshot(alone)
 
 
 def test_a_model_that_takes_only_some_sizes_learns_nothing_of_the_padding_either():
     first, second = learnt("rt_detr", 0), learnt("rt_detr", 0)
     for model, fill in ((first, 0.0), (second, 1.0)):
-        model(**padded(shifted(12, 5)[..., :50, :58], 64, 64, fill))
+        for batch in shifted(20, 5).split(16):
+            model(**padded(batch[..., :50, :58], 64, 64, fill))
     assert snapshot(first) == snapshot(second) and first.experts[0].images
 
 
@@ -232,7 +238,9 @@ def test_mirroring_is_numpys():
 def test_the_filter_is_a_convolution_with_the_stated_gains(seed):
     generator = torch.Generator().manual_seed(seed)
     offset, pixels = 3 * torch.randn(3, SIDE, SIDE, generator=generator), torch.randn(1, 3, 17 + seed, 41)
-    gains = np.pad(np.exp((offset[0, 0, 0] - offset).numpy() / 4).clip(max=6), [(0, 0), (0, 1), (0, 1)], "edge")
+    gains = np.pad(
+        np.exp((offset[0, 0, 0] - offset).numpy() * STRENGTH / 2).clip(max=MOST_GAIN), [(0, 0), (0, 1), (0, 1)], "edge"
+    )
     around = np.abs(np.arange(-SIDE, SIDE + 1))
     even = np.pad(gains, [(0, 0), (0, SIDE - 1), (0, SIDE - 1)], "reflect")
     kernel = np.fft.ifft2(even).real[:, around][:, :, around]
@@ -246,18 +254,21 @@ def test_the_filter_is_a_convolution_with_the_stated_gains(seed):
         nn.functional.conv2d(wide, torch.tensor(kernel).float()[:, None], groups=3),
     )
     expected += (pixels - expected).mean((2, 3), keepdim=True)
-    torch.testing.assert_close(ImageFilter(offset, None)(pixels), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(ImageFilter(0 * offset - 2, None)(pixels), pixels, atol=1e-5, rtol=0)
+    torch.testing.assert_close(filtered(offset, NO_LIMITS, pixels), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(filtered(0 * offset - 2, NO_LIMITS, pixels), pixels, atol=1e-5, rtol=0)
 
 
-def test_the_filter_takes_a_blurred_spectrum_half_way_back():
+def test_the_filter_takes_a_blurred_spectrum_part_of_the_way_back():
+    def measured(pixels):
+        return spectrum(PatchDCT(3, SIDE, SIDE)(pixels)).view(-1, 3, SIDE, SIDE)
+
     sharp = torch.randn(4, 3, 128, 128, generator=torch.Generator().manual_seed(0))
     blurred = sharp.lerp(nn.functional.avg_pool2d(sharp, 3, 1, 1), 0.6)
-    clean = image_filter.measured(sharp).mean(0)
-    offset = image_filter.measured(blurred).mean(0) - clean
-    left = image_filter.measured(ImageFilter(offset, None)(blurred)).mean(0) - clean
-    offset, left = (spectrum - spectrum[0, 0, 0] for spectrum in (offset, left))
-    assert float(left.mean() / offset.mean()) == pytest.approx(0.5, abs=0.05)
+    clean = measured(sharp).mean(0)
+    offset = measured(blurred).mean(0) - clean
+    left = measured(filtered(offset, NO_LIMITS, blurred)).mean(0) - clean
+    offset, left = (own - own[0, 0, 0] for own in (offset, left))
+    assert float(left.mean() / offset.mean()) == pytest.approx(1 - STRENGTH, abs=0.05)
 
 
 def test_banks_resume_merge_and_export(tmp_path):
@@ -269,9 +280,9 @@ def test_banks_resume_merge_and_export(tmp_path):
 
     model(shifted(4, 8))
     other(shifted(4, 9))
-    ours, theirs = (each._server.keeper.state.bank.get(1).spectrum for each in (model, other))
+    ours, theirs = offset_of(model), offset_of(other)
     assert model.merge(other) == {1: 1}
-    torch.testing.assert_close(model._server.keeper.state.bank.get(1).spectrum, (ours + theirs) / 2)
+    torch.testing.assert_close(offset_of(model), (ours + theirs) / 2)
 
     with pytest.warns(UserWarning, match="filters each image"):
         exported = model.export_expert(1)
@@ -282,14 +293,14 @@ def test_banks_resume_merge_and_export(tmp_path):
     assert model.stats()["default"]["experts"][0]["id"] == 1
 
 
-def test_the_witness_minds_blindness_but_neither_the_order_of_queries_nor_one_class():
+def test_the_check_for_harm_minds_blindness_but_neither_the_order_of_queries_nor_one_class():
     task, generator = learnt()._server.engine.task, torch.Generator().manual_seed(0)
     seeing = torch.randn(16, 6, 12, generator=generator)
     seeing[:, 2, 0] += 9  # a car in every frame
     blind = seeing + 20 * torch.eye(6)[5, :, None]
 
     def fault(own, base):
-        return fault_in(hearings_of(task.digest(own), task.digest(base), [True] * 16), None)
+        return fault_in(torch.stack([task.digest(own), task.digest(base)], dim=1), None)
 
     assert fault(seeing.flip(2), seeing) is None and fault(blind, blind) is None
     assert fault(blind, seeing) == "collapsed"
@@ -298,17 +309,16 @@ def test_the_witness_minds_blindness_but_neither_the_order_of_queries_nor_one_cl
 
 def test_an_expert_that_overflows_on_a_padded_batch_is_withdrawn():
     model = learnt()
-    broken = replace(model._server.keeper.state.bank.get(1), spectrum=torch.full((3, SIDE, SIDE), math.nan))
-    model._server.change_bank(lambda bank: bank.with_expert(1, broken))
+    plant(model, "image_filter", offset=torch.full((3, SIDE, SIDE), math.nan))
     out = model(**padded(shifted(2, 5), 80, 80))
     assert out.novel.all() and out.pred_boxes.isfinite().all() and model.experts[0].withdrawn
 
 
 def test_tracing_an_exported_expert_leaves_the_filter_as_it_was():
     model, pixels = learnt(), shifted(1, 5)
-    own = ImageFilter(model._server.keeper.state.bank.get(1).spectrum, None)
+    own = functools.partial(filtered, offset_of(model), NO_LIMITS)
     traced, pixels = nn.Identity(), pixels[..., :23, :57]  # a size whose constants are yet to be made
-    change_pixels(traced, own)
+    traced.register_forward_hook(lambda _, __, given: own(given))
     exported = torch.export.export(traced, (pixels,)).module()
     torch.testing.assert_close(exported(pixels), own(pixels))
 
@@ -341,7 +351,7 @@ def test_a_deep_image_under_a_processor_with_a_largest_size():
 
 def test_a_detectors_dark_frames_are_corrected_whatever_their_range_and_its_foggy_ones_are_not():
     view = 0.4 + 0.2 * torch.rand(8, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    exposure = Exposure.fit(sample(view), torch.tensor([[0.0] * 3, [1.0] * 3]), bears_fog=True)
+    exposure = Levels.fit(sample(view), torch.tensor([[0.0] * 3, [1.0] * 3]), bears_fog=True)
     car = view[0].clone()
     car[:, 20:40, 20:40] = 1
     frames = torch.stack([view[0], 0.15 * car, 0.45 * view[0] + 0.4, 0.1 * view[0] + 0.6])

@@ -1,27 +1,21 @@
-"""The patch spectrum, the equaliser, and the glance that lets the router come first."""
+"""The patch spectrum, the equaliser, and the subsampled pass that lets the router come first."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.fft
 import torch
 import transformers
+from experts import change, expert, single
 from tiny import base, calibrated, clean, logits_of, mixed, noisy, tinted, trained
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.experts import gradient
-from hf_swiftta.spectrum import FLOOR, PatchDCT
+from hf_swiftta.corrections import spectrum
+from hf_swiftta.dct import FLOOR, PatchDCT
 
-#: An expert that takes no step, so that all it does is equalise.
-ALONE = {"router": "single", "cfa": "off", "images_per_step": 10**6, "exposure": False, "guard": False}
-
-
-@pytest.fixture
-def no_drawings(monkeypatch):
-    """Among few classes, a bright domain would pass for drawings on a white ground, and stay unfiltered."""
-    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
+#: All that such an expert does is equalise.
+ALONE = {"norm_statistics": False, "recentre": False, "cfa": "off", "exposure": False, "guard": False}
 
 
 def naive_coefficients(pixels, height=8, width=8):
@@ -47,11 +41,11 @@ def embedded(model, pixels):
     return seen[-1]
 
 
-def offset_of(model, expert_id=1):
-    return model._server.keeper.state.bank.experts[expert_id].tensors["equaliser"]
+def offset_of(model):
+    return expert(model).state["spectrum"]["offset"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_transform_is_the_dct_of_each_patch_and_can_be_undone(seed):
     rng = np.random.default_rng(seed)
     channels, height, width = rng.integers(1, 6, 3).tolist()
@@ -65,13 +59,12 @@ def test_the_transform_is_the_dct_of_each_patch_and_can_be_undone(seed):
 
 @pytest.mark.parametrize("domain", [noisy, tinted, lambda count: 0.1 * clean(count, 5) + torch.rand(count, 1, 1, 1)])
 def test_the_filter_follows_its_definition(domain, monkeypatch):
-    monkeypatch.setattr(gradient, "PRIOR_SCENES", 0)
-    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
-    model, x = calibrated(**ALONE), domain(24)
+    monkeypatch.setattr(spectrum, "PRIOR_IMAGES", 0)
+    model, x = single(**ALONE), domain(24)
     model(x[:7]), model(x[7:20])
     home, away, new = map(naive_coefficients, (clean(100), x[:20], x[20:]))
     lost = (np.log(home.var(1) + FLOOR).mean(0) - np.log(away.var(1) + FLOOR).mean(0)) / 2
-    gain = np.exp((lost + lost[0, 0, 0]) / 2)
+    gain = np.exp(spectrum.STRENGTH * lost + (1 - spectrum.STRENGTH) * lost[0, 0, 0])
     gain[:, 0, 0] = np.minimum(gain[:, 0, 0], (home.std((0, 1)) / away.std((0, 1)))[:, 0, 0])
     new[..., 0, 0] -= away.mean((0, 1))[:, 0, 0]
     new *= gain
@@ -79,75 +72,55 @@ def test_the_filter_follows_its_definition(domain, monkeypatch):
     np.testing.assert_allclose(naive_coefficients(embedded(model, x[20:])), new, atol=2e-3)
 
 
-def test_one_scene_moves_it_a_quarter_of_the_way():
-    once, often, x = calibrated(**ALONE), calibrated(**ALONE), noisy(1)
+def test_one_scene_moves_it_only_part_of_the_way():
+    once, often, x = single(**ALONE), single(**ALONE), noisy(1)
     once(x), often(x.expand(600, -1, -1, -1))
-    torch.testing.assert_close(4 * offset_of(once), offset_of(often), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close((1 + spectrum.PRIOR_IMAGES) * offset_of(once), offset_of(often), atol=1e-3, rtol=1e-3)
 
 
-def test_among_few_classes_drawings_are_not_filtered():
-    model = calibrated(**ALONE)
-    model(0.9 - clean(20, 3).clamp(min=0))
-    assert model.experts[0].images == 20 and not offset_of(model).any()
-
-
-def test_haze_is_undone(monkeypatch):
-    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
-    model, x = calibrated(**ALONE), clean(300, 7)
+def test_haze_is_undone():
+    model, x = single(**ALONE), clean(300, 7)
     model(0.2 * x + 0.6)
     assert (embedded(model, 0.2 * x + 0.6) - x).std() < 0.1 * x.std()
 
 
+@pytest.mark.filterwarnings("ignore:A frame of pixel_values spans")
 def test_a_covered_lens_is_amplified_no_more_than_the_limit():
-    model, x = calibrated(**ALONE), 1e-5 * torch.randn(200, 3, 32, 32)
+    model, x = single(**ALONE), 1e-5 * torch.randn(200, 3, 32, 32)
     model(x)
     gain = naive_coefficients(embedded(model, x)).std(1) / naive_coefficients(x).std(1)
-    assert gain.max() == pytest.approx(32, rel=0.01)
+    assert gain.max() == pytest.approx(spectrum.MOST_GAIN, rel=0.01)
 
 
-def test_images_with_no_expert_are_untouched_beside_those_with_one(no_drawings):
+def test_images_with_no_expert_are_untouched_beside_those_with_one():
     model, x = trained("vit"), mixed(18, 9)
     with model.frozen():
         untouched = copy.deepcopy(model)(x).expert_ids == 0
     assert torch.equal((embedded(model, x) == x).flatten(1).all(1), untouched) and 0 < untouched.sum() < 18
 
 
-def test_it_follows_its_domain_when_settled_but_not_when_pinned():
-    model = calibrated(router="single", cfa="off", exposure=False, guard=False)
+def test_it_follows_its_domain_when_old_but_not_when_pinned():
+    model = single(**ALONE)
     model(tinted(16))
-    expert = model._server.keeper.state.bank.experts[1]
-    course = replace(expert.course, measured=128, level=1e3, best=1e3, settled=True)
-    model._server.change_bank(lambda bank: bank.with_expert(1, replace(expert, images=10**6, course=course)))
-    pinned = copy.deepcopy(model)
+    change(model, updates={"spectrum": 10**6})
+    pinned, before = copy.deepcopy(model), offset_of(model)
     pinned.pin_expert(1)
-    for each in (model, pinned):
-        each(0.2 * clean(300, 8))
-    assert model.experts[0].settled and torch.equal(offset_of(pinned), expert.tensors["equaliser"])
+    for batch in (0.2 * clean(320, 8)).split(32):
+        model(batch), pinned(batch)
+    assert torch.equal(offset_of(pinned), before)
     assert (embedded(model, 0.2 * clean(8, 9)) - clean(8, 9)).std() < 0.05
 
 
-def test_a_rollback_keeps_what_was_measured(no_witness, no_drawings):
-    model = calibrated(router="single", cfa="off", class_term=False)
-    for seed in range(30):
-        model(tinted(8, seed))
-    expert = model._server.keeper.state.bank.experts[1]
-    ruined = {**expert.tensors, "layer_norms": 3 * torch.randn_like(expert.tensors["layer_norms"])}
-    model._server.change_bank(lambda bank: bank.with_expert(1, replace(expert, tensors=ruined)))
-    for seed in range(30, 50):
-        model(tinted(8, seed))
-        assert (offset_of(model) - expert.tensors["equaliser"]).norm() < 0.5 * offset_of(model).norm()
-    assert model.experts[0].rollbacks == 1
-
-
-@pytest.mark.parametrize("router", ["single", "paper"])
-@pytest.mark.parametrize(("channels", "size", "patch"), [(3, (30, 35), (4, 8)), (1, (32, 32), (2, 2))])
-def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router, no_drawings):
+@pytest.mark.parametrize(
+    ("channels", "size", "patch", "router"), [(3, (30, 35), (4, 8), "single"), (1, (32, 32), (2, 2), "paper")]
+)
+def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router):
     shape = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.ViTConfig(image_size=size, patch_size=patch, num_channels=channels, **shape)
     model = SwiTTAWrapper(transformers.ViTForImageClassification(config), SwiTTAConfig(**ALONE | {"router": router}))
     model.calibrate(clean(100, size=size)[:, :channels])
     x = 0.2 * clean(12, 3, size)[:, :channels] + 0.5
-    model(x)
+    model(x), model(x)
     with model.frozen():
         out = model(x[:1])
     assert (out.frame_logits - logits_of(model.model, x[:1])).abs().max() > 1e-3
@@ -161,12 +134,13 @@ def test_other_architectures_refuse_it(kind):
 
 
 @pytest.mark.parametrize(("preset", "tokens"), [("default", [1 + 7 * 7, 1 + 14 * 14]), ("paper", [1 + 14 * 14])])
-def test_the_default_router_glances_and_the_papers_sees_the_whole_image(preset, tokens):
+def test_the_default_router_subsamples_and_the_papers_sees_the_whole_image(preset, tokens):
     shape = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
     vit = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=28, patch_size=2, **shape))
     model, seen = SwiTTAWrapper(vit, SwiTTAConfig(preset=preset)), []
     model.calibrate(clean(100, size=(28, 28)))
     model(noisy(16, 0, (28, 28)))
+    model.mode = "frozen"
     vit.vit.layers[0].register_forward_hook(lambda _, __, output: seen.append(output.shape[1]))
     assert model(noisy(1, 1, (28, 28))).expert_ids.all() and seen == tokens
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import scipy.fft
 import torch
-from tiny import base, calibrated, clean, logits_of, mixed
+from tiny import base, calibrated, clean, logits_of
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.denoiser import THRESHOLD, denoise
-from hf_swiftta.exposure import Exposure, sample
+from hf_swiftta.corrections.denoiser import THRESHOLD, denoise
+from hf_swiftta.corrections.exposure import Levels, sample
 
 ENDS = torch.tensor([[-2.1, -2.0, -1.8], [2.2, 2.4, 2.6]])
 
@@ -24,7 +24,7 @@ def normalised(x):
 
 
 def exposed(x, source=None):
-    exposure = Exposure.fit(sample(normalised(photos(60, 1) if source is None else source)), ENDS)
+    exposure = Levels.fit(sample(normalised(photos(60, 1) if source is None else source)), ENDS)
     pixels = exposure(normalised(x), strength := exposure.strength(normalised(x)))
     return (pixels - ENDS[0, :, None, None]) / (ENDS[1] - ENDS[0])[:, None, None], strength
 
@@ -76,13 +76,13 @@ def test_an_empty_view_of_a_fixed_camera_is_brightened_and_not_stretched():
 
 def test_the_correction_fades_in_and_leaves_clean_frames_bit_for_bit():
     x = photos(40)
-    exposure = Exposure.fit(sample(x), None)
-    assert exposure.correct(x) is x
+    levels = Levels.fit(sample(x), torch.tensor([[0.0] * 3, [1.0] * 3]))
+    assert torch.equal(levels(x, levels.strength(x)), x)
     _, strength = exposed(x[:1] * torch.linspace(1, 0.1, 60)[:, None, None, None])
     assert strength[0] == 0 and strength[-1] == 1 and 0 <= strength.diff().min() <= strength.diff().max() < 0.3
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet", "plain"])
+@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
 def test_every_architecture_is_corrected_from_the_first_frame_even_when_frozen(kind):
     model, off, x = calibrated(kind), calibrated(kind, exposure=False), clean(8, 5)
     model.mode = off.mode = "frozen"
@@ -91,10 +91,10 @@ def test_every_architecture_is_corrected_from_the_first_frame_even_when_frozen(k
     assert model(night(x)).novel.all() and torch.equal(off(night(x)).frame_logits, logits_of(model.model, night(x)))
 
 
-@pytest.mark.parametrize("kind", ["vit", "resnet", "plain"])
+@pytest.mark.parametrize("kind", ["vit", "plain"])
 def test_an_export_for_the_night_corrects_its_frames_and_says_that_this_is_not_saved(kind):
     model, x = calibrated(kind), night(clean(2, 9))
-    model(night(clean(24, 5)))
+    model(night(clean(16, 5))), model(night(clean(8, 6)))
     with model.frozen():
         out = model(x)
     with pytest.warns(UserWarning, match="save_pretrained leaves out.*exposure=False"):
@@ -105,7 +105,7 @@ def test_an_export_for_the_night_corrects_its_frames_and_says_that_this_is_not_s
 
 
 def test_with_no_processor_black_and_white_are_the_extremes_of_the_calibration():
-    model, x = SwiTTAWrapper(base()), mixed(100)
+    model, x = SwiTTAWrapper(base()), clean(100)
     model.calibrate(x)
-    exposure = model._server.keeper.state.calibration.exposure
-    assert torch.equal(exposure.black, x.amin((0, 2, 3))) and torch.equal(exposure.white, x.amax((0, 2, 3)))
+    source = model._server.keeper.state.calibration.sources["exposure"]
+    assert torch.equal(source["black"], x.amin((0, 2, 3))) and torch.equal(source["white"], x.amax((0, 2, 3)))

@@ -1,14 +1,15 @@
 """Statistics, losses and optimisers, each against a naive oracle."""
 
-import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from hf_swiftta import objective, statistics
+from hf_swiftta import statistics
 from hf_swiftta.config import Settings
-from hf_swiftta.experts import optimizer
+from hf_swiftta.corrections import objective, optimizer
+from hf_swiftta.corrections.base import Update
 from hf_swiftta.tasks.segmentation import mask_at
 
 
@@ -72,16 +73,6 @@ def test_clean_images_show_no_gap_beyond_chance():
     assert target.excess_gap(running, 16, 0.95) < 0.02
 
 
-def test_shifted_moments_are_the_moments_of_shifted_features():
-    tokens, offset = torch.randn(3, 9, 4), torch.randn(3, 4)
-    torch.testing.assert_close(objective.shifted(moments_of(tokens), offset), moments_of(tokens - offset[:, None]))
-
-
-def test_class_term_recovers_a_planted_multiple():
-    directions = torch.randn(500, 8) + 3
-    assert float(objective.fit_class_term(2.5 * directions + 7, directions)) == pytest.approx(2.5, abs=1e-3)
-
-
 def test_entropy():
     logits = 3 * torch.randn(5, 4)
     torch.testing.assert_close(objective.entropy(logits), torch.distributions.Categorical(logits=logits).entropy())
@@ -105,7 +96,7 @@ def test_optimisers_match_torch(name):
     settings = Settings(gradient_momentum=0.5, variance_momentum=0.99)
     theirs = torch.zeros(7, requires_grad=True)
     reference = torch.optim.Adam([theirs], 0.1, (0.5, 0.99)) if name == "adam" else torch.optim.SGD([theirs], 0.1, 0.5)
-    rule, slots = optimizer.OPTIMIZERS[name]
+    rule, slots = optimizer.OPTIMIZERS[name], 1 + (name == "adam")
     ours, state = torch.zeros(7), torch.zeros(slots, 7)
     for step in range(1, 20):
         theirs.grad = torch.randn(7)
@@ -115,14 +106,18 @@ def test_optimisers_match_torch(name):
         torch.testing.assert_close(ours, theirs.detach())
 
 
-def test_schedules():
-    age = Settings(learning_rate=1.0, images_per_step=20)
-    assert optimizer.step_size(age, optimizer.Progress(age=200, gap=1, descent=1)) == 0.5
-    gap = dataclasses.replace(age, schedule="gap", learning_rate=0.01)
-    assert optimizer.step_size(gap, optimizer.Progress(0, gap=0.25, descent=1)) == pytest.approx(0.005)
-    assert optimizer.step_size(gap, optimizer.Progress(0, gap=0.0, descent=1)) == 0
-    # A model that answers a step a hundred times more strongly is held to a tenth of its gap.
-    assert 100 * optimizer.step_size(gap, optimizer.Progress(0, gap=0.25, descent=100)) == pytest.approx(0.025)
+@pytest.mark.parametrize(
+    ("schedule", "share"), [("constant", 1), ("age", 1 / 2), ("batch", 2 / optimizer.PAPERS_BATCH)]
+)
+def test_gradients_add_up_to_one_step_of_the_scheduled_size(schedule, share):
+    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "learning_rate": 0.1, "images_per_step": 2}
+    trained = optimizer.Trained(mock.Mock(), mock.Mock(), Settings(schedule=schedule, **fields))
+    trained.initial, gradients = lambda: torch.zeros(7), torch.randn(2, 7)
+    state = trained.start(source := {"any": torch.zeros(())})
+    for earlier, gradient in enumerate(gradients, optimizer.HALVING_IMAGES):
+        assert not state["values"].any()
+        state = trained.update(source, state, Update({}, {"values": gradient}, [0], earlier))
+    torch.testing.assert_close(state["values"], -0.1 * share * gradients.mean(0), atol=0, rtol=0.01)
 
 
 @pytest.mark.parametrize("classes", [19, 300])

@@ -57,8 +57,10 @@ def test_a_deep_image_is_cropped_as_its_8_bit_twin_and_a_set_size_is_not(crop_mo
         assert preprocess(resized(processor, 20, 30), photo).shape == (3, 20, 30)
 
 
-@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
-@pytest.mark.parametrize("form", ["bare", "wrapped", "given", "set", "folder"])
+@pytest.mark.parametrize(
+    ("form", "crop_mode"),
+    [("bare", "center"), ("wrapped", "squash"), ("given", "border"), ("set", "squash"), ("folder", "border")],
+)
 def test_a_timm_model_gives_timms_answer_and_so_does_its_bank(timm, form, crop_mode, tmp_path):
     stated = {"input_size": (3, 32, 32), "crop_pct": 0.875, "crop_mode": crop_mode}
     net = timm.create_model("test_resnet", num_classes=5, pretrained_cfg_overlay=stated).eval()

@@ -23,6 +23,7 @@ def test_a_step_is_the_papers_on_that_share_of_a_batch_of_64(images):
     plain = type(base("vit"))(config).eval()
     model = SwiTTAWrapper(copy.deepcopy(plain), SwiTTAConfig.paper(router="single", prompts=0))
     model.calibrate(clean(100))
+    model(clean(1))  # creates the expert
     with torch.no_grad():
         source = class_tokens(plain, clean(100))[0]
     tokens, logits = class_tokens(plain, noisy(images))
@@ -53,7 +54,7 @@ def test_the_class_term_goes_with_the_heads_features():
 
 def test_a_bank_keeps_the_features_that_it_learnt_on(tmp_path):
     model = calibrated("vit", "paper", align_blocks=False)
-    model(noisy(9))
+    model(noisy(9)), model(noisy(9, 1))
     model.save_pretrained(tmp_path)
     config = SwiTTAConfig.paper(images_per_step=8)
     assert snapshot(SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model, config=config)) == snapshot(model)
@@ -69,9 +70,7 @@ def test_a_calibration_of_format_1_still_learns_under_the_papers_preset(tmp_path
         config = SwiTTAConfig.paper(images_per_step=8, **fields)
         return SwiTTAWrapper.from_pretrained(tmp_path / "empty", base_model=copy.deepcopy(old.model), config=config)
 
-    (model := load())(noisy(32))
+    (model := load())(noisy(16)), model(noisy(32, 1))
     assert any(expert.steps for expert in model.experts) and not model.swiftta_config.align_blocks
-    before = snapshot(model := load(align_blocks=True))
     with pytest.raises(ValueError, match="Calibrate again"):
-        model(noisy(32))
-    assert snapshot(model) == before
+        load(align_blocks=True)

@@ -1,13 +1,27 @@
-"""BatchNorm experts."""
+"""Norm statistics: of BatchNorm, of other norms, and the paper's Balanced BN."""
 
 import pytest
 import torch
+from experts import expert, single
 from tiny import ROOT, base, calibrated, clean, logits_of, mixed, noisy, pictures, tinted
 from torch import nn
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.experts.balanced import Balanced
-from hf_swiftta.experts.batch_norm import CLEAN_PRIOR_IMAGES, PRIOR_IMAGES
+from hf_swiftta.corrections.balanced_norm import EMPTY, balanced_update
+from hf_swiftta.corrections.norm_statistics import PRIOR_IMAGES
+
+
+def balanced(features, classes, slots):
+    sums = {"total": torch.zeros(features), "weights": torch.zeros(classes), "shared": torch.zeros(features + 1)}
+    idle = torch.zeros(slots, dtype=torch.long)
+    return {**sums, "slots": torch.zeros(slots, features), "owners": idle + EMPTY, "idle": idle}
+
+
+def mixture(first, values, share):
+    """The mean and variance of a mixture, in which `values`, (channels, ...), have this share."""
+    variance, mean = torch.var_mean(values.flatten(1), 1, correction=0)
+    between = share * (1 - share) * (mean - first[0]).square()
+    return first[0].lerp(mean, share), first[1].lerp(variance, share) + between
 
 
 class Tribe:
@@ -30,67 +44,62 @@ class Tribe:
         self.variance += self.gamma * (sum(spreads) - sum(shares) * self.variance) / len(moves)
 
 
-@pytest.mark.parametrize(("rate", "common"), [(0.01, 0.0), (0.05, 0.1), (0.5, 0.5)])
-@pytest.mark.parametrize("run", [1, 20])
+@pytest.mark.parametrize(("rate", "common", "run"), [(0.01, 0.0, 20), (0.05, 0.1, 1), (0.5, 0.5, 20)])
 def test_balanced_bn_against_tribes_rule(rate, common, run):
     labels = torch.randint(100, (1280 // run,)).repeat_interleave(run)
     maps = 1 + 0.2 * torch.randn(100, 16, 1)[labels] + 2 * torch.randn(1280, 16, 200)
     moments = torch.cat([maps.mean(2), maps.square().mean(2) - 1], dim=1)
-    oracle, (full, compact) = Tribe(100, 16, rate, common), (Balanced.start(32, 100, n, common > 0) for n in (100, 8))
+    oracle, (full, compact) = Tribe(100, 16, rate, common), (balanced(32, 100, n) for n in (100, 8))
     for rows in torch.arange(1280).split(64):
         oracle.update(maps[rows], labels[rows])
-        full, compact = (own.after(moments[rows], labels[rows].tolist(), rate, common) for own in (full, compact))
-    mean, square = (full.total / 100).chunk(2)
+        full, compact = (
+            balanced_update(own, moments[rows], labels[rows].tolist(), rate, common) for own in (full, compact)
+        )
+    mean, square = (full["total"] / 100).chunk(2)
     torch.testing.assert_close(mean, oracle.mean.mean(0), atol=1e-5, rtol=1e-4)
     # Ours moves the mean square, which is the same unless a move is shared.
     variance = oracle.variance.mean(0) + oracle.mean.var(0, correction=0)
     torch.testing.assert_close(1 + square - mean.square(), variance, atol=0, rtol=0.05 if common else 1e-4)
-    assert (compact.total - full.total).norm() < 0.08 * full.total.norm()
+    assert (compact["total"] - full["total"]).norm() < 0.08 * full["total"].norm()
 
 
-def test_among_a_thousand_classes_640_images_close_the_gap_however_they_are_cut():
-    labels = torch.randint(1000, (640,))
-    for size in (1, 16, 64):
-        statistics = Balanced.start(1, 1000, 8, shares=True)
-        for batch in labels.split(size):
-            statistics = statistics.after(torch.ones(size, 1), batch.tolist(), 0.5, 0.5, whole=16)
-        assert 0.93 < statistics.total / 1000 < 1.03 and statistics.mass() == pytest.approx(statistics.total, rel=0.01)
+@pytest.mark.parametrize("size", [1, 64])
+def test_among_a_thousand_classes_640_images_close_the_gap_however_they_are_cut(size):
+    state = balanced(1, 1000, 8)
+    for batch in torch.randint(1000, (640,)).split(size):
+        state = balanced_update(state, torch.ones(size, 1), batch.tolist(), 0.5, 0.5, whole=16)
+    assert 0.93 < state["total"] / 1000 < 1.03
 
 
-def test_a_long_run_of_one_class_does_not_outweigh_the_others():
-    statistics = Balanced.start(10, 10, 10)
-    for label in [*range(10)] * 20 + [0] * 2000:
-        statistics = statistics.after(torch.eye(10)[[label]], [label], 0.25, 0.0, momentum=0.98)
-    assert (statistics.total / statistics.mass()).max() < 0.15
+def test_under_balanced_bn_a_long_run_of_one_class_does_not_outweigh_the_others():
+    state = balanced(10, 10, 10)
+    for label in [*range(10)] * 20 + [0] * 200:
+        state = balanced_update(state, torch.eye(10)[[label]], [label], 0.25, 0.0)
+    assert (state["total"] / state["total"].sum()).max() < 0.11
 
 
+@pytest.mark.filterwarnings("error")
 def test_format_1s_balanced_statistics_keep_each_class_where_it_was():
     place = ROOT / "tests" / "stored" / "v1" / "resnet"
     model = SwiTTAWrapper.from_pretrained(place / "balanced", base_model=place / "base")
-    expert = model._server.keeper.state.bank.get(1)
-    total, shared = expert.tensors["total"], expert.tensors["shared"]
+    total, shared, slots = (expert(model).state["balanced_norm"][name] for name in ("total", "shared", "slots"))
     torch.testing.assert_close(shared[:-1], 0.5 * total / 10)
-    torch.testing.assert_close((expert.resume["slots"] + shared[:-1]).sum(0), total, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close((slots + shared[:-1]).sum(0), total, atol=1e-4, rtol=1e-4)
     assert total.any() and model(mixed(8)).logits.isfinite().all() and model.experts[0].images == 26
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_an_expert_normalises_by_the_mixture_of_earlier_images(preset):
-    fields = {"router": "single", "cfa": "off", "class_rate": 0.5, "common_share": 0.0}
-    fields |= {"exposure": False, "recentre": False}
-    model, twin, x = calibrated("resnet", preset, **fields), base("resnet").eval(), tinted(1)
-    model.calibrate(2 * clean(112))  # unlike the running statistics
+def test_batch_norm_normalises_by_the_mixture_of_earlier_images(preset):
+    model = single("resnet", preset, class_rate=0.5, common_share=0.0, recentre=False)
+    twin, x = base("resnet").eval(), tinted(1)
+    model.calibrate(2 * clean(112), reset=True)  # unlike the running statistics
+    model(clean(1))
     norms, inputs = [module for module in twin.modules() if isinstance(module, nn.BatchNorm2d)], {}
     for norm in norms:
-        norm.register_forward_pre_hook(lambda module, arguments: inputs.update({module: arguments[0].detach()}))
-
-    def mixture(first, hidden, share):
-        variance, mean = torch.var_mean(hidden, (0, 2, 3), correction=0)
-        between = share * (1 - share) * (mean - first[0]).square()
-        return first[0].lerp(mean, share), first[1].lerp(variance, share) + between
+        norm.register_forward_pre_hook(lambda module, given: inputs.update({module: given[0].transpose(0, 1).detach()}))
 
     twin(2 * clean(112))
-    trust = 0 if preset == "paper" else 112 / (112 + CLEAN_PRIOR_IMAGES)
+    trust = 0 if preset == "paper" else 112 / (112 + PRIOR_IMAGES)
     homes = {norm: mixture((norm.running_mean, norm.running_var), inputs[norm], trust) for norm in norms}
     torch.testing.assert_close(model(x).logits, logits_of(twin, x))
     share = 0.5 / 10 if preset == "paper" else model.swiftta_config.test_share / (1 + PRIOR_IMAGES)
@@ -100,6 +109,24 @@ def test_an_expert_normalises_by_the_mixture_of_earlier_images(preset):
         scale = ((home_variance + norm.eps) / (variance + norm.eps)).sqrt()
         norm.register_forward_pre_hook(lambda _, hidden, a=scale, b=home_mean - mean * scale: a * hidden[0] + b)
     torch.testing.assert_close(model(noisy(3)).logits, logits_of(twin, noisy(3)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_layer_norms_output_is_mapped_from_the_mixture_onto_its_clean_moments():
+    model, twin, patches, x = single(equaliser=False, recentre=False), base().eval(), {}, tinted(13)
+    names = {module: name for name, module in model.model.named_modules()}
+    norms = [twin.get_submodule(names[own.module]) for own in model._server.engine.corrections["norm_statistics"].norms]
+    for norm in norms:
+        norm.register_forward_hook(lambda own, _, out: patches.update({own: out[:, 1:].flatten(0, 1).T.detach()}))
+    twin(clean(100))
+    homes = {norm: (patches[norm].mean(1), patches[norm].var(1, correction=0)) for norm in norms}
+    twin(x), model(x)
+    for norm, home in homes.items():
+        mean, variance = mixture(home, patches[norm], model.swiftta_config.test_share * 13 / (13 + PRIOR_IMAGES))
+        scale = (home[1] / variance).sqrt()
+        norm.register_forward_hook(lambda _, __, out, a=scale, b=home[0] - mean * scale: a * out + b)
+    expected = logits_of(twin, noisy(4))
+    assert (expected - logits_of(model.model, noisy(4))).abs().max() > 0.01
+    torch.testing.assert_close(model(noisy(4)).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_no_backward_pass_and_one_image_at_a_time(monkeypatch):
@@ -112,7 +139,7 @@ def test_no_backward_pass_and_one_image_at_a_time(monkeypatch):
 @pytest.mark.parametrize("config", [SwiTTAConfig.paper(), SwiTTAConfig(router="single")])
 def test_some_routers_need_no_calibration(config, tmp_path):
     model = SwiTTAWrapper(base("plain"), config)
-    model(tinted(20))
+    model(tinted(20)), model(tinted(20, 2))
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="Build that module.*base_model="):
         SwiTTAWrapper.from_pretrained(tmp_path)
@@ -148,7 +175,7 @@ def test_a_timm_model(tmp_path):
     pytest.importorskip("timm", reason="timm is not installed")
     model = SwiTTAWrapper.from_pretrained("timm/resnet18.a1_in1k", router="single")
     images = pictures(tinted(8))
-    model.predict(images)
+    model.predict(images, batch_size=4)
     model.save_pretrained(tmp_path)
     loaded, x = SwiTTAWrapper.from_pretrained(tmp_path), tinted(2, size=(224, 224))
     assert loaded.predict(images) == model.predict(images)

@@ -1,0 +1,151 @@
+"""Re-centring and class shares: a bias towards one class is undone, and a true run of one is not."""
+
+import numpy as np
+import pytest
+import torch
+from experts import expert, single
+from tiny import base, clean, tinted
+from torch import nn
+
+from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.corrections import class_means
+
+CLASSES, WIDTH = 7, 48
+AXES = torch.eye(WIDTH)
+EVEN, ONE_CLASS, LOPSIDED = torch.ones(CLASSES), AXES[0, :CLASSES], 0.03 + AXES[1, :CLASSES]
+
+
+def images(labels, shift=0.0):
+    """Of 4 x 4 cells, which are the features. Each class lights one."""
+    features = 0.6 * AXES[labels] + 0.1 * torch.randn(len(labels), WIDTH) + shift
+    return nn.functional.interpolate(features.view(-1, 3, 4, 4), scale_factor=4)
+
+
+def streamed(shares, shift, **fields):
+    """The labels of a stream's last images; and their logits, unadapted and adapted."""
+    net = nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(WIDTH, CLASSES, bias=False))
+    net[2].weight.data = 15 * AXES[:CLASSES]
+    model = SwiTTAWrapper(net, SwiTTAConfig(router="single", cfa="off", exposure=False, guard=False, **fields))
+    model.calibrate(images(torch.arange(210) % CLASSES))
+    for _ in range(4):
+        pixels = images(labels := torch.multinomial(shares, 128, replacement=True), shift)
+        adapted = model(pixels).logits
+    return labels, net(pixels), adapted
+
+
+def errors(*arguments, **fields):
+    labels, *logits = streamed(*arguments, **fields)
+    return [float((own.argmax(1) != labels).float().mean()) for own in logits]
+
+
+@pytest.mark.parametrize(("shares", "given"), [(EVEN, "even"), (LOPSIDED, LOPSIDED.tolist())])
+def test_with_the_shares_given_a_shift_that_favours_one_class_is_undone(shares, given):
+    before, after = errors(shares, 0.8 * AXES[0], class_shares=given)
+    assert before > 0.7 and after < 0.03
+
+
+def test_with_the_shares_given_the_bias_is_the_streams_mean_less_that_of_clean_images_in_those_shares():
+    shift = 0.8 * AXES[0] - 0.4 * AXES[3]
+    _, unadapted, adapted = streamed(LOPSIDED, shift, class_shares=LOPSIDED.tolist())
+    removed, planted = (unadapted - adapted).mean(0), 15 * shift[:CLASSES]
+    assert torch.dist(removed - removed.mean(), planted - planted.mean()) < 0.25 * planted.norm()
+
+
+@pytest.mark.parametrize("shares", [ONE_CLASS, LOPSIDED], ids=["one class", "mostly one"])
+def test_with_no_shares_a_stream_that_one_class_fills_is_left_alone(shares):
+    _, unadapted, adapted = streamed(shares, 0.5 * AXES[-1])
+    assert (adapted - unadapted).abs().max() < 0.05 * unadapted.max()
+
+
+def test_wrong_shares_are_believed():
+    before, after = errors(ONE_CLASS, 0.0, class_shares="even")
+    assert before < 0.02 and after > 0.2
+
+
+def test_with_no_shares_a_mild_bias_on_a_varied_stream_is_reduced():
+    _, unadapted, adapted = streamed(EVEN, 0.2 * AXES[0])
+    removed = (unadapted - adapted).mean(0)
+    assert 0.3 < (removed[0] - removed[1:].mean()) / (15 * 0.2) < 1.3
+
+
+@pytest.mark.parametrize("kind", ["vit", "distilled", "resnet", "plain"])
+def test_the_head_reads_its_input_less_the_bias(kind):
+    model = single(kind, class_shares="even", norm_statistics=False, equaliser=False)
+    twin, inputs, x = base(kind).eval(), {}, tinted(3, 1)
+    heads = [module for module in twin.modules() if isinstance(module, nn.Linear) and module.out_features == 10]
+    for head in heads:
+        head.register_forward_pre_hook(lambda module, given: inputs.update({module: given[0].detach()}))
+    twin(x), model(tinted(20))
+    biases = expert(model).state["recentring"]["bias"].chunk(len(heads))
+    expected = [head(inputs[head] - bias) for head, bias in zip(heads, biases, strict=True)]
+    assert all(bias.any() for bias in biases)
+    torch.testing.assert_close(model(x).frame_logits, sum(expected) / len(heads), atol=1e-4, rtol=1e-4)
+
+
+def test_a_class_has_its_own_mean_if_it_was_seen_and_otherwise_a_multiple_of_its_direction():
+    directions, labels = torch.randn(6, 200), torch.arange(500) % 5
+    true = 2.5 * directions + 0.5 * torch.randn(6, 200) * (torch.arange(6) < 5)[:, None]
+    features = true[labels] + 7 + 0.1 * torch.randn(500, 200)
+    source = class_means.fit(features, torch.eye(6)[labels], directions)
+    means = class_means.class_means(source, directions)
+    measured = torch.stack([features[labels == label].mean(0) for label in range(5)])
+    torch.testing.assert_close(means[:5] - means[0], measured - measured[0], atol=0.05, rtol=0)
+    torch.testing.assert_close(means[5], 2.5 * directions[5], atol=0, rtol=0.03)
+
+
+def test_a_mixture_has_the_moments_of_so_many_copies_of_each_class():
+    means, counts = torch.randn(4, 9), torch.tensor([5, 0, 2, 1])
+    mean, variance = class_means.mixture(means, class_means.given_shares(counts.tolist(), means))
+    copies = np.repeat(means.numpy(), counts, axis=0)
+    np.testing.assert_allclose(torch.stack([mean, variance]), [copies.mean(0), copies.var(0)], atol=1e-5)
+
+
+def with_shares(shares):
+    model = base(labels=4)
+    model.config.id2label = {0: "cat", 1: "dog", 2: "crane", 3: "crane"}
+    return SwiTTAWrapper(model, SwiTTAConfig(class_shares=shares))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("even", [0.25] * 4),
+        ({"dog": 3, "cat": 1}, [0.25, 0.75, 0, 0]),
+        ({3: 0.5, "cat": 0.5}, [0.5, 0, 0, 0.5]),
+        ([1, 2, 3, 4], [0.1, 0.2, 0.3, 0.4]),
+    ],
+)
+def test_shares_go_by_name_or_id_and_a_bank_remembers_them(given, expected, tmp_path):
+    model = with_shares(given)
+    model.calibrate(clean(100))
+    model.save_pretrained(tmp_path)
+    listed = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model).swiftta_config.class_shares
+    assert [share / sum(listed) for share in listed] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"cow": 1}, "'cow' is no name or id"),
+        ({4: 1}, "4 is no name or id"),
+        ({"crane": 1}, r"classes \[2, 3\]. Give their ids"),
+        ([1, 2], "the 4 classes"),
+        ({}, "not all 0"),
+        ([0, 0, 0, 0], "not all 0"),
+        *((bad, "class_shares") for bad in ("uniform", 0.5, {"cat": -1}, {"cat": float("nan")}, [1e308] * 4)),
+    ],
+)
+def test_bad_shares_are_refused(given, message):
+    with pytest.raises(ValueError, match=message):
+        with_shares(given)
+
+
+@pytest.mark.parametrize("size", [1e-60, 1e60])
+def test_only_the_proportions_of_shares_matter(size):
+    assert class_means.given_shares([size, 3 * size], AXES).tolist() == pytest.approx([0.25, 0.75])
+
+
+@pytest.mark.parametrize("fields", [{"recentre": True}, {"class_shares": "even"}])
+def test_a_segmenter_refuses_it(fields):
+    with pytest.raises(ValueError, match=f"{next(iter(fields))}=.* does not fit"):
+        SwiTTAWrapper(base("segformer"), SwiTTAConfig(**fields))
