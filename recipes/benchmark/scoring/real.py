@@ -18,6 +18,8 @@ from hf_swiftta.tasks.segmentation import mask_at
 from ..datasets.real import Stream
 from ..datasets.reels import Reel
 
+SURE = 0.9
+
 
 def kept_of(logits: Tensor, pixels: Tensor) -> Tensor:
     """A classifier's logits, (images, classes), or a segmenter's masks at its input's size, (images, H, W)."""
@@ -57,7 +59,14 @@ def rows(
             "images": len(order[part]),
             "errors": {method: 100 - float(score(own[part].sum(0))) for method, own in marks.items()},
             "gain": paired_interval([pairs], 100.0 if size == 1 else MASK_SWING)._asdict(),
+            "sure": {m: sure_answers(own[part], right[m][part, 0]) for m, own in kept.items() if own.ndim == 2},
         }
+
+
+def sure_answers(logits: Tensor, right: np.ndarray) -> dict[str, int]:
+    """How many answers have a score above `SURE`: right ones, and wrong ones."""
+    sure = (logits.softmax(1).amax(1) > SURE).numpy()
+    return {"right": int((sure & right).sum()), "wrong": int((sure & ~right).sum())}
 
 
 def _answers(kept: Tensor) -> np.ndarray:

@@ -29,6 +29,7 @@ from ..datasets.corruptions import CLEAN, STANDARD
 from ..datasets.photo_stream import NOISE, UNLABELLED, Stream, pure_noise
 from ..runner import Batch, Runner
 from ..scoring.metrics import purity
+from ..scoring.real import sure_answers
 from .faults import BROKEN_FEEDS, DAMAGES
 
 ROUTED_PHOTOS = 100  # a domain
@@ -112,18 +113,28 @@ def rare(bench: Bench) -> str:
         order = rng.choice(np.flatnonzero(labels == label), 50 * RARE_EVENTS)
         order[49::50] = rng.choice(np.flatnonzero(labels != label), RARE_EVENTS)
         streams.append(torch.from_numpy(order))
-    events, lines = torch.cat([order[49::50] for order in streams]), []
-    for kind, protect in (("filter", 0.9), ("filter", 0.5), ("filter", 1.0), ("window", 1.0)):
+    shown, is_event = torch.cat(streams), torch.arange(len(streams) * 50 * RARE_EVENTS) % 50 == 49
+    lines: list[list[object]] = []
+    for kind, protect in (("off", 1.0), ("filter", 0.9), ("filter", 0.5), ("window", 1.0)):
         aggregate = cfa.aggregator(replace(server_of(bench.model).engine.settings, cfa=kind, cfa_protect=protect))
-        assert aggregate is not None
         with torch.autocast("cpu", enabled=False):
-            smoothed = [torch.stack(aggregate({}, logits[order].unbind(), ["a"] * len(order))[0]) for order in streams]
-        kept = torch.cat([rows[49::50] for rows in smoothed]).argmax(1) == labels[events]
-        groups = (right[events] & sure[events], right[events] & ~sure[events])
-        lines.append([kind, protect, *(f"{int(kept[group].sum())} of {int(group.sum())}" for group in groups)])
+            each = [aggregate({}, logits[o].unbind(), ["a"] * len(o))[0] if aggregate else logits[o] for o in streams]
+        said = torch.stack([frame for stream in each for frame in stream])
+        kept, unsure = said.argmax(1) == labels[shown], is_event & (right & ~sure)[shown]
+        counts = [sure_answers(said[rows], kept[rows].numpy()) for rows in (is_event, ~is_event)]
+        cells = [f"{own['right']}, {own['wrong']}" for own in counts]
+        lines.append(
+            [
+                kind,
+                protect,
+                *cells,
+                f"{int(kept[unsure].sum())} of {int(unsure.sum())}",
+                f"{100 * (~kept).float().mean():.1f}",
+            ]
+        )
     adapted = torch.cat([out.expert_ids for out in outputs]).bool().float().mean()
     note = f"Photos that an expert served, in one pass sorted by class: {adapted:.1%}"
-    header = ["CFA", "cfa_protect", "Still right: score over 0.9", "Still right: lower score"]
+    header = ["CFA", "cfa_protect", "Events over 0.9: right, wrong", "Other frames", "Unsure events kept", "Error (%)"]
     return f"{table(header, lines)}\n\n{note}"
 
 

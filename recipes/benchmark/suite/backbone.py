@@ -27,11 +27,11 @@ class Backbone:
         name, _, side = spec.rpartition("@")
         if not name or not side.isdigit():
             raise ValueError(f"Write a model as NAME@SIDE, such as facebook/dinov2-small@112. Got {spec!r}.")
-        self.spec, self.dtype = spec, dtype
+        self.spec, self.side, self.dtype = spec, int(side), dtype
         self.model: Any = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=dtype).eval()
         own = transformers.AutoImageProcessor.from_pretrained(name)
         own = getattr(own, "data_config", None) or {"mean": own.image_mean, "std": own.image_std}
-        size = {"height": int(side), "width": int(side)}
+        size = {"height": self.side, "width": self.side}
         self.processor = transformers.ViTImageProcessorPil(size=size, image_mean=own["mean"], image_std=own["std"])
         self.file = cache / f"{spec.replace('/', '--')}-{str(dtype).removeprefix('torch.')}.safetensors"
         self.known = safetensors.torch.load(self.file.read_bytes()) if self.file.exists() else {}

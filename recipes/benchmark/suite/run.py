@@ -24,6 +24,7 @@ def rows(
     backbone: Backbone, streams: Iterable[Stream], fields: Mapping[str, Any], given_shares: bool
 ) -> Iterator[dict[str, Any]]:
     """A row a stream. With `given_shares`, the wrapper is told each stream's true class shares."""
+    fields = {"input_size": [backbone.side] * 2, **fields}  # A model's own size can be far slower to trace at.
     for source, group in itertools.groupby(streams, lambda stream: stream.source):
         head = backbone.head(source)
         model = backbone.with_head(head)
