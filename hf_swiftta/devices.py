@@ -28,6 +28,11 @@ def constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return get
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """An upload need not wait. A download must, or the host would read values that have yet to arrive."""
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 def fetched(*tensors: Tensor) -> list[Tensor]:
     """Tensors with one row an image, on the host in fp32. That is one transfer, and one wait for the device."""
     rows = [tensor.detach().float().reshape(len(tensor), tensor.shape[1:].numel()) for tensor in tensors]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .corrections.base import Correction, Reader, Tensors
+from .devices import moved
 from .engine import Engine
 from .frames import inspected
 from .hooks import Taps
@@ -143,6 +144,7 @@ class Tables:
         self.engine, self.calibration, self.device = engine, calibration, engine.network.device
         self.corrections, self.space = engine.active(calibration), self._moved(vars(engine.router(calibration).space))
         self.sources = {c.name: self._moved(calibration.sources[c.name]) for c in self.corrections}
+        self._starts = {c.name: c.start(self.sources[c.name]) for c in self.corrections}
         self._last: tuple[Bank, ExpertTable] | None = None
         self._rows: dict[int, tuple[object, Mapping[str, Tensors]]] = {}  # by the id of an expert's state
         self._base = Expert({})
@@ -153,7 +155,7 @@ class Tables:
     def state_of(self, expert: Expert, correction: Correction) -> Tensors:
         """On the device. An expert that this correction has not yet updated has its starting state."""
         own = expert.state.get(correction.name)
-        return correction.start(self.sources[correction.name]) if own is None else self._moved(own)
+        return self._starts[correction.name] if own is None else self._moved(own)
 
     @torch.no_grad()
     def of(self, bank: Bank) -> ExpertTable:
@@ -177,5 +179,4 @@ class Tables:
         return {c.name: c.parameters(self.sources[c.name], self.state_of(expert, c)) for c in self.corrections}
 
     def _moved(self, tensors: Tensors) -> Tensors:
-        # An upload need not wait. A download must, or the host would read values that have yet to arrive.
-        return {name: t.to(self.device, non_blocking=self.device.type != "cpu") for name, t in tensors.items()}
+        return {name: moved(tensor, self.device) for name, tensor in tensors.items()}

@@ -156,7 +156,7 @@ def _updated(
                 updates[i, correction] = Update(picked, {}, [answers[row] for row in own], earlier)
         gradients = _gradients(tables, bank, done, updates)
 
-    experts = {i: bank.experts[i] for i in rows}
+    experts = {i: bank.experts[i].on(tables.device) for i in rows}
     with torch.no_grad():
         for (i, correction), update in updates.items():
             if correction.trainable and not gradients:

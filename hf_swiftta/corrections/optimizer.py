@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..config import Settings
+from ..devices import moved
 from .base import Correction, Tensors, Update
 
 EPSILON = 1e-8
@@ -32,7 +33,7 @@ class Trained(Correction):
         raise NotImplementedError
 
     def start(self, source: Tensors) -> Tensors:
-        values = self.initial().to(next(iter(source.values())).device)
+        values = moved(self.initial(), next(iter(source.values())).device)
         moments = values.new_zeros(2 if self.settings.optimizer == "adam" else 1, *values.shape)
         counts = dict.fromkeys(("pending_images", "steps"), values.new_zeros(()))
         return {"values": values, "pending": torch.zeros_like(values), "optimizer": moments, **counts}

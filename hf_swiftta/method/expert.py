@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..corrections.base import Correction, Tensors
+from ..devices import moved
 from . import sketch as sketches
 from .health import Health
 
@@ -77,6 +78,10 @@ class Expert:
     health: Health = field(default_factory=Health)
     sketch: Tensor = field(default_factory=sketches.empty)  # of the images that it has learnt from
 
+    def on(self, device: torch.device) -> Expert:
+        state = {name: {key: moved(tensor, device) for key, tensor in own.items()} for name, own in self.state.items()}
+        return replace(self, state=state, gaps=None if self.gaps is None else moved(self.gaps, device))
+
     def with_state(self, name: str, state: Tensors, images: int) -> Expert:
         """With one correction's state, once so many more images have updated it."""
         updates = {**self.updates, name: self.updates.get(name, 0) + images}
@@ -86,7 +91,7 @@ class Expert:
         if gap is None:
             return replace(self, steps=self.steps + 1)
         gap = gap.nan_to_num(0).clamp_min(0)
-        first = gap if self.gaps is None else self.gaps[0].to(gap.device)
+        first = gap if self.gaps is None else self.gaps[0]
         return replace(self, steps=self.steps + 1, gaps=torch.stack([first, gap]))
 
     def restarted(self) -> Expert:
