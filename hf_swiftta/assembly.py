@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .config import SwiTTAConfig
+from .config import Settings, SwiTTAConfig
 from .engine import Engine
 from .models.discovery import network_of
 from .models.targets import Targets
@@ -18,11 +18,13 @@ def task_of(model: Any, config: SwiTTAConfig, processor: Any) -> Task:
     return task_for(network_of(model, size, processor, config.head_module), config.multi_label)
 
 
-def engine_for(task: Task, config: SwiTTAConfig, targets: Targets | None = None) -> Engine:
+def engine_for(
+    task: Task, config: SwiTTAConfig, targets: Targets | None = None, saved: Settings | None = None
+) -> Engine:
     """Once the config is known to suit it, the model is frozen and hooked."""
     # These routers need no calibration if experts hold statistics, so a model with both kinds of norm gets those.
     uncalibrated = (config.router or config.preset) in ("paper", "single") and not task.dense
     targets = targets or Targets.chosen(task.network, config.target_modules, config.router_module, uncalibrated)
-    engine = Engine(task, targets, resolve(config, task, targets))
+    engine = Engine(task, targets, resolve(config, task, targets, saved))
     targets.take_over(task.network, engine.settings.checkpointing)
     return engine

@@ -51,7 +51,7 @@ _OF_STATISTICS = ("batch_norm", "class_rate", "common_share")
 _OF_CFA = ("cfa_window", "cfa_protect")
 
 
-def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
+def resolve(config: SwiTTAConfig, task: Task, targets: Targets, saved: Settings | None = None) -> Settings:
     """Raises for a part that the model has no place for, and warns of a field that would do nothing."""
     fields = dataclasses.asdict(config)
     given = {name: value for name, value in fields.items() if value is not None}
@@ -65,9 +65,11 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets) -> Settings:
     if config.preset == "paper" and blocks:
         preset |= _PAPER_BLOCKS
     # In a config with every field filled in, as a bank's is, only a value other than the preset's was asked for.
+    # Nor was one that the bank has `saved`, which may have been the preset's then.
     complete, usual = given.keys() >= fields.keys() - set(OPTIONAL), vars(Settings(**preset))
+    asked = [n for n, v in given.items() if not (complete and v in (usual[n], getattr(saved, n, usual[n])))]
     for names, reason in _idle(task, targets, {**usual, **given}):
-        if idle := [name for name in names if name in given and not (complete and given[name] == usual[name])]:
+        if idle := [name for name in names if name in asked]:
             warnings.warn(f"Setting {', '.join(idle)} does nothing for this model: {reason}.", stacklevel=4)
     settings = Settings(**(preset | given))
     if not (settings.alignment_weight or settings.entropy_weight):

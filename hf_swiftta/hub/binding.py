@@ -58,9 +58,9 @@ class Binding:
         config, engine = self.config, server.engine
         saved, named = package.manifest.settings, (config.target_modules, config.router_module)
         if named != (saved.target_modules, saved.router_module):
-            return engine_for(engine.task, config) if anew else engine
+            return engine_for(engine.task, config, saved=saved) if anew else engine
         targets = package.targets(engine.network)
-        return engine_for(engine.task, config, targets) if anew or targets != engine.targets else engine
+        return engine_for(engine.task, config, targets, saved) if anew or targets != engine.targets else engine
 
     def _adopted(self, engine: Engine, server: Server, package: Package) -> State:
         """The state in a bank, under the engine's settings."""
