@@ -143,9 +143,12 @@ def _tensors_2(own: Tensors, data: Stored, engine: Engine) -> None:
             own.setdefault(f"{prefix}image_filter.offset", torch.zeros_like(own["source.image_filter.spectrum"]))
         if "balanced_norm" in held:
             own.setdefault(f"{prefix}shared", torch.zeros(len(own[f"{prefix}total"]) + 1))
+            used = _used_2(expert, engine).repeat(2)
+            own[f"{prefix}total"] = own[f"{prefix}total"] * used
+            own[f"{prefix}shared"] = own[f"{prefix}shared"] * torch.cat([used, used.new_ones(1)])
             _renamed(own, prefix, {name: f"balanced_norm.{name}" for name in ("total", "weights", "shared")})
         if "norm_statistics" in held:
-            own[f"{prefix}norm_statistics.offset"] = _statistics_2(own, prefix, data, expert["shallow"], engine)
+            own[f"{prefix}norm_statistics.offset"] = _statistics_2(own, prefix, data) * _used_2(expert, engine)
         if "recentring" in held:
             state = _recentring_2(own.pop(f"{prefix}offset"), expert, engine)
             own |= {f"{prefix}recentring.{name}": tensor for name, tensor in state.items()}
@@ -194,16 +197,18 @@ def _no_classes(features: int) -> Tensors:
     return {"scale": torch.zeros(()), "classes": torch.zeros(0), "residuals": torch.zeros(0, features)}
 
 
-def _statistics_2(own: Tensors, prefix: str, data: Stored, shallow: bool, engine: Engine) -> Tensor:
-    """The mean of its classes' statistics. A shallow expert used those of the first quarter of its norms alone."""
+def _statistics_2(own: Tensors, prefix: str, data: Stored) -> Tensor:
+    """The mean of its classes' statistics."""
     total, weights, shared = own.pop(f"{prefix}total"), own.pop(f"{prefix}weights"), own.pop(f"{prefix}shared", None)
-    mass, norms = weights.sum() + (0 if shared is None else len(weights) * shared[-1]), engine.targets.norms
-    offset = (total.view(2, -1) - mass * own["source.norm_statistics.clean"]) / (
-        mass + 8 * data["config"]["class_rate"]
-    )
+    mass, clean = weights.sum() + (0 if shared is None else len(weights) * shared[-1]), "source.norm_statistics.clean"
+    return (total.view(2, -1) - mass * own[clean]) / (mass + 8 * data["config"]["class_rate"])
+
+
+def _used_2(expert: Stored, engine: Engine) -> Tensor:
+    """The channels whose statistics it used. A shallow expert kept to the first quarter of its norms."""
+    norms = engine.targets.norms
     early = sorted(norms, key=lambda key: norms[key].depth or torch.inf)[: -(-len(norms) // 4)]
-    used = torch.cat([torch.full((norm.width,), key in early or not shallow) for key, norm in norms.items()])
-    return offset * used
+    return torch.cat([torch.full((norm.width,), key in early or not expert["shallow"]) for key, norm in norms.items()])
 
 
 def _recentring_2(reading: Tensor, expert: Stored, engine: Engine) -> Tensors:
@@ -213,7 +218,10 @@ def _recentring_2(reading: Tensor, expert: Stored, engine: Engine) -> Tensors:
     along = offset @ towards
     bias = offset + (torch.minimum(along, (accident - 2 * (along - accident)).clamp_min(0)) - along) * towards
     unused = expert["shallow"] and engine.network.outputs > 100
-    return {"mean": reading[0], "square": torch.zeros(()), "bias": bias * (not unused)}
+    # Its logits' variance was not measured, and starts at 0.
+    recentring: Any = engine.corrections["recentring"]
+    square = (recentring.directions(engine.network.device).cpu() @ reading[0]).square().sum()
+    return {"mean": reading[0], "square": square, "bias": bias * (not unused)}
 
 
 def _resume_2(own: Tensors, data: Stored, engine: Engine) -> None:
@@ -227,7 +235,8 @@ def _resume_2(own: Tensors, data: Stored, engine: Engine) -> None:
         answers = own.get(f"standing.{expert['id']}.answers", Health().answers)
         kept |= {f"health.{expert['id']}.pairs": Health().pairs, f"health.{expert['id']}.answers": answers}
         for name in ("slots", "owners", "idle") if "balanced_norm" in held else ():
-            kept[f"{prefix}balanced_norm.{name}"] = own[prefix + name]
+            used = _used_2(expert, engine).repeat(2) if name == "slots" else 1
+            kept[f"{prefix}balanced_norm.{name}"] = own[prefix + name] * used
         for old, new in (("layer_norms", "norm_deltas"), ("prompts", "prompts")):
             names = {"pending": f"{old}.pending", "optimizer": f"{old}.{data['config']['optimizer']}"}
             names |= {"pending_images": "pending_passes", "steps": "optimizer_steps"}
