@@ -12,10 +12,10 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def no_witness(monkeypatch):
-    """Leaves the gap's guard alone on duty. A random tiny model soon gives one answer, and would be withdrawn."""
-    monkeypatch.setattr("hf_swiftta.experts.standing.fault_in", lambda *_: None)
+@pytest.fixture(autouse=True)
+def _calibrated_afresh_if_patched(request):
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setattr("tiny.CALIBRATIONS", {})
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def vit() -> SwiTTAWrapper:
 
 @pytest.fixture
 def learnt() -> SwiTTAWrapper:
-    """A ViT with two experts that have stepped, pending gradients and two contexts."""
+    """A ViT with two experts that have stepped, and two contexts."""
     model = calibrated("vit")
     for seed in range(3):
         model(noisy(9, seed), stream="a")

@@ -9,12 +9,14 @@ import urllib.request
 from pathlib import Path
 
 import transformers
-from tiny import clean, mixed, pictures, snapshot
+from tiny import ROOT, clean, mixed, pictures, snapshot
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.cli.main import main
 from hf_swiftta.hub import remote
 from hf_swiftta.media.processors import resized
+
+STORED = {f"me/{path.parts[-3]}-{path.parts[-2]}": path for path in sorted(ROOT.glob("tests/stored/*/*/bank"))}
 
 
 def answers(model):
@@ -40,9 +42,9 @@ def push(scratch):
         model = SwiTTAWrapper.from_pretrained(f"org/{kind}")
         model.image_processor = resized(model.image_processor, 48, 64)
         model.calibrate(pictures(clean(100)))
-        model.predict(pictures(mixed(60)))
+        model.predict(pictures(mixed(48)))
         model.push_to_hub(f"me/{kind}-bank", resume_state=True)
-        model.predict(pictures(mixed(60, 1)))
+        model.predict(pictures(mixed(18, 1)))
         model.push_to_hub(f"me/{kind}-bank", commit_message=f"second {kind}", results={"mIoU": 33.5})
         found[kind] = answers(model)
 
@@ -51,6 +53,8 @@ def push(scratch):
     model.save_pretrained(scratch / "bank")
     (scratch / "bank" / "private.png").touch()
     found["command"] = main(["push", str(scratch / "bank"), "me/from-shell"])
+    for repo, bank in STORED.items():
+        main(["push", str(bank), repo, "--base-model", "org/stored", "--resume-state"])
     local = SwiTTAWrapper.from_pretrained(scratch / "bank", base_model=scratch / "segformer")
     local.push_to_hub("me/mirrored")
 

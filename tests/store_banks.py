@@ -14,11 +14,11 @@ from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.hub.migrations import FORMAT_VERSION
 
 
-def store(kind):
-    folder = ROOT / "tests" / "stored" / f"v{FORMAT_VERSION}" / kind
+def store(kind, root=ROOT / "tests" / "stored"):
+    folder = root / f"v{FORMAT_VERSION}" / kind
     folder.mkdir(parents=True)
     with contextlib.chdir(folder):
-        fields = {"prompts": 2, "images_per_step": 8} if kind == "vit" else {}
+        fields = {"prompts": 2, "layer_norms": True, "images_per_step": 8} if kind == "vit" else {}
         if kind == "detr":
             for part in (detector(), detector_processor()):
                 part.save_pretrained("base")

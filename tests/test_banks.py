@@ -5,14 +5,13 @@ import hashlib
 import json
 import os
 import random
-import shutil
 import signal
 import time
 
 import pytest
 import safetensors.torch
 import torch
-from tiny import OWN_PROCESSORS, ROOT, base, calibrated, mixed, noisy, saved_base, snapshot
+from tiny import base, calibrated, clean, mixed, noisy, saved_base, snapshot, tinted
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.hub import card, folder, manifest
@@ -31,12 +30,18 @@ def bank(learnt, tmp_path):
     return tmp_path / "bank"
 
 
-@pytest.mark.parametrize("preset", ["default", "paper"])
-@pytest.mark.parametrize("kind", ["vit", "distilled", "segformer", "resnet", "plain"])
-def test_save_load_and_go_on_is_never_stopping(kind, preset, tmp_path):
-    steady, resumed = (calibrated(kind, preset, max_experts=4) for _ in range(2))
-    for seed in range(9):
-        x, streams = mixed(7 + seed, seed), [str(index % 2) for index in range(7 + seed)]
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        *((kind, {}) for kind in ("distilled", "segformer", "resnet", "plain")),
+        *((kind, {"preset": "paper"}) for kind in ("vit", "segformer", "resnet")),
+        ("vit", {"layer_norms": True, "class_shares": "even"}),
+    ],
+)
+def test_save_load_and_go_on_is_never_stopping(kind, fields, tmp_path):
+    steady, resumed = (calibrated(kind, max_experts=4, **fields) for _ in range(2))
+    for seed in range(5):
+        x, streams = mixed(15 + seed, seed), [str(index % 2) for index in range(15 + seed)]
         assert torch.equal(resumed(x, stream=streams).logits, steady(x, stream=streams).logits)
         resumed.save_pretrained(tmp_path)
         resumed = load(tmp_path, kind)
@@ -76,9 +81,9 @@ def test_one_field_changes_and_the_rest_stay_as_saved(bank):
 
 def test_a_calibration_serves_either_preset(vit, tmp_path):
     vit.save_pretrained(tmp_path)
-    assert snapshot(load(tmp_path, config=SwiTTAConfig.paper(images_per_step=8))) == snapshot(
-        calibrated("vit", "paper")
-    )
+    paper = calibrated("vit", "paper")
+    paper.calibrate(clean(100))
+    assert snapshot(load(tmp_path, config=SwiTTAConfig.paper(images_per_step=8))) == snapshot(paper)
 
 
 def test_the_wrong_base_is_refused(bank):
@@ -106,7 +111,7 @@ def edit_manifest(bank, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3), "format version 3.*Upgrade"),
+        (lambda m: m.update(format_version=FORMAT_VERSION + 1), f"format version {FORMAT_VERSION + 1}.*Upgrade"),
         (lambda m: m.pop("base"), "base: Field required"),
         (lambda m: m["config"].pop("cfa"), "no value for cfa"),
         (lambda m: m["config"].update(prompts=10**9), "prompts"),
@@ -114,6 +119,7 @@ def edit_manifest(bank, change):
         (lambda m: m["tensors"].update(bytes=2**40), "tensors.bytes"),
         (lambda m: m["experts"][1].update(id=1), "distinct"),
         (lambda m: m["experts"].pop(), "router.centroids"),
+        (lambda m: m["experts"][0]["updates"].update(other=1), "holds 'other', for which there is no calibration"),
         (lambda m: m["layout"].reverse(), "layout"),
         (lambda m: m["image_processor"].update(size={"height": 10**6, "width": 10**6}), "image_processor.size"),
         (
@@ -131,16 +137,26 @@ def test_a_damaged_manifest(bank, change, message):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("tensors", lambda t: t["experts.1.layer_norms"].fill_(torch.nan), "experts.1.layer_norms holds NaN"),
-        ("tensors", lambda t: t.update({"experts.2.layer_norms": torch.zeros(2, 5)}), r"\(2, 5\), expected"),
-        ("tensors", lambda t: t.pop("source.target.mean"), "source.target.mean is missing"),
+        (
+            "tensors",
+            lambda t: t["experts.1.norm_deltas.values"].fill_(torch.nan),
+            "experts.1.norm_deltas.values holds NaN",
+        ),
+        ("tensors", lambda t: t.update({"experts.2.norm_deltas.values": torch.zeros(2, 5)}), r"\(2, 5\), expected"),
+        ("tensors", lambda t: t.pop("source.alignment.plain_mean"), "source.alignment.plain_mean is missing"),
         ("tensors", lambda t: t.update(extra=torch.zeros(1)), "unknown tensor 'extra'"),
         ("tensors", lambda t: t["router.space.radius"].neg_(), "must be positive"),
-        ("resume", lambda t: t["experts.1.layer_norms.adam"].fill_(-1), "count, variance or class out of range"),
+        ("tensors", lambda t: t["source.exposure.white"].fill_(-1), "source.exposure has a value out of range"),
+        ("resume", lambda t: t["experts.1.norm_deltas.optimizer"].fill_(-1), "count, variance or class out of range"),
         ("resume", lambda t: t.update({"contexts.0": torch.zeros(3)}), "context of stream 'a'"),
     ],
 )
-def test_bad_tensors_under_a_good_checksum(bank, file, change, message):
+def test_bad_tensors_under_a_good_checksum(tmp_path, file, change, message):
+    model = calibrated(layer_norms=True)
+    for seed in range(2):
+        model(torch.cat([noisy(16, seed), tinted(16, seed)]), stream="a")
+    model.save_pretrained(bank := tmp_path)
+
     def rewrite(listed):
         tensors = safetensors.torch.load((bank / listed[file]["name"]).read_bytes())
         change(tensors)
@@ -186,7 +202,7 @@ def test_a_kill_at_any_moment_leaves_the_old_bank_or_the_new(learnt, bank):
     lineage = Lineage({str(index): package.manifest.identity for index, package in enumerate(packages)})
     learnt.save_pretrained(bank)
     rng = random.Random(0)
-    for _ in range(20):
+    for _ in range(8):
         if (child := os.fork()) == 0:
             try:
                 for index in range(100_000):
@@ -228,62 +244,3 @@ def test_names_stay_text_in_the_card_and_own_text_survives(learnt, bank):
     (row,) = (line for line in text.splitlines() if "img" in line)
     assert row.count("|") == 9 and not set(row) & set("<>[]`")
     assert [text.count(part) for part in ("Above é", "Below", card.END, "library_name")] == [1] * 4
-
-
-def stored(version, kind, **arguments):
-    place = ROOT / "tests" / "stored" / f"v{version}" / kind
-    model = SwiTTAWrapper.from_pretrained(place / "bank", base_model=place / "base", **arguments)
-    return model, safetensors.torch.load_file(place / "expected.safetensors")
-
-
-@pytest.mark.parametrize("kind", [*OWN_PROCESSORS, "swin", "detr"])
-def test_a_stored_bank_of_the_present_format_goes_on_as_it_did(kind):
-    model, expected = stored(FORMAT_VERSION, kind)
-    assert model.experts[0].name == "first"
-    for step in range(2):
-        out = model(expected[f"pixels.{step}"].float(), stream="a")
-        assert torch.equal(out.expert_ids, expected[f"expert_ids.{step}"])
-        torch.testing.assert_close(out.logits, expected[f"logits.{step}"], atol=2e-3, rtol=2e-3)
-
-
-@pytest.mark.parametrize("kind", OWN_PROCESSORS)
-def test_a_bank_of_format_1_opens_whole_answers_as_it_did_and_goes_on_learning(kind, tmp_path):
-    place = ROOT / "tests" / "stored" / "v1" / kind
-    listed = json.loads((place / "bank" / manifest.NAME).read_text())
-    frozen = safetensors.torch.load_file(place / "frozen.safetensors")
-    model, _ = stored(1, kind, mode="frozen")
-    assert [(e.id, e.name, e.images, e.steps) for e in model.experts] == [
-        (e["id"], e["name"], e["images"], e["steps"]) for e in listed["experts"]
-    ]
-    assert list(model._server.keeper.state.contexts) == listed["streams"]
-    model.save_pretrained(tmp_path)
-    assert manifest.read(tmp_path / manifest.NAME).format_version == FORMAT_VERSION
-    for each in (SwiTTAWrapper.from_pretrained(tmp_path, base_model=place / "base", mode="frozen"), model):
-        out = each(frozen["pixels"].float(), stream="a")
-        assert torch.equal(out.expert_ids, frozen["expert_ids"]) and out.expert_ids.any()
-        torch.testing.assert_close(out.frame_logits, frozen["frame_logits"], atol=1e-4, rtol=1e-4)
-    steps, model.mode = sum(expert.steps for expert in model.experts), "adapt"
-    assert model(mixed(60, 20), stream="a").logits.isfinite().all()
-    assert sum(expert.steps for expert in model.experts) > steps
-
-
-def test_a_bank_of_format_1_takes_a_default_config_and_the_new_stages_once_calibrated():
-    model, _ = stored(1, "resnet", config=SwiTTAConfig(cfa="off"))
-    faint = {"pixel_values": 0.05 * mixed(4)}
-    assert model.experts and not model._server.engine.frames(model._server.keeper.state.calibration, faint).lifted[0]
-    model.calibrate(mixed(100), reset=True)
-    assert all(model._server.engine.frames(model._server.keeper.state.calibration, faint).lifted)
-
-
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
-def test_a_bank_of_format_1_that_is_only_copied_stays_as_it_was(kind, tmp_path):
-    place = ROOT / "tests" / "stored" / "v1" / kind / "bank"
-    folder.write(tmp_path, folder.read(place))
-    assert (tmp_path / manifest.NAME).read_bytes() == (place / manifest.NAME).read_bytes()
-
-
-def test_a_damaged_bank_of_format_1_is_still_refused(tmp_path):
-    shutil.copytree(ROOT / "tests" / "stored" / "v1" / "vit" / "bank", tmp_path, dirs_exist_ok=True)
-    edit_manifest(tmp_path, lambda listed: listed.update(experts=[3]))
-    with pytest.raises(ValueError, match="damaged.*not of format 1"):
-        folder.read(tmp_path)

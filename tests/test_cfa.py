@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from hf_swiftta import cfa
 from hf_swiftta.config import Settings
+from hf_swiftta.method import cfa
 
 
 def smooth(logits, streams=None, contexts=None, **fields):
@@ -116,18 +116,18 @@ def test_a_confident_bias_towards_one_class_is_not_amplified(seed, monkeypatch):
 def test_the_minority_of_two_classes_is_not_erased(run, one_scene):
     labels = (torch.rand(2000 // run) < 0.1).long().repeat_interleave(run)
     logits = torch.stack([torch.zeros(2000), 1.2 * (torch.randn(2000) + 1.2 * (2 * labels - 1))], dim=1)
-    outlines = torch.eye(256)[0].expand(2000, -1) if one_scene else None
-    smoothed = torch.stack(cfa.aggregator(Settings())({}, logits.unbind(), "a" * 2000, outlines)[0])
+    thumbnails = torch.eye(256)[0].expand(2000, -1) if one_scene else None
+    smoothed = torch.stack(cfa.aggregator(Settings())({}, logits.unbind(), "a" * 2000, thumbnails)[0])
     alone, filtered = (float(values.argmax(1)[labels == 1].float().mean()) for values in (logits, smoothed))
     assert filtered > alone - 0.04
 
 
 def test_frames_pool_within_a_scene_and_not_across_a_cut_between_unrelated_ones():
     labels = torch.randint(50, (200,)).repeat_interleave(4)
-    logits, outlines = weak_classifier(labels), torch.eye(256)[:200].repeat_interleave(4, 0)
+    logits, thumbnails = weak_classifier(labels), torch.eye(256)[:200].repeat_interleave(4, 0)
     told, untold = (
         torch.stack(cfa.aggregator(Settings())({}, logits.unbind(), "a" * 800, given)[0]).argmax(1) != labels
-        for given in (outlines, None)
+        for given in (thumbnails, None)
     )
     alone = logits.argmax(1) != labels
     assert told[::4].sum() <= alone[::4].sum() + 3 < untold[::4].sum()
@@ -141,6 +141,18 @@ def test_a_confident_one_frame_event_survives(kind):
     assert 0.9 < logits[50].softmax(0)[1] < 0.95
     assert smooth(logits, cfa=kind, cfa_protect=1.0)[0][-1].argmax() == 0
     assert smooth(logits, cfa=kind)[0][-1].argmax() == 1
+
+
+@pytest.mark.parametrize("kind", ["filter", "window"])
+def test_an_empty_frame_keeps_its_own_answer_and_leaves_the_context_alone(kind):
+    logits, thumbnails = weak_classifier(torch.zeros(9, dtype=torch.long)), torch.eye(256)[:9]
+    thumbnails[4], others = 0, torch.arange(9) != 4
+    aggregate = cfa.aggregator(Settings(cfa=kind))
+    said = torch.stack(aggregate({}, logits.unbind(), "a" * 9, thumbnails)[0])
+    assert torch.equal(said[4], logits[4].log_softmax(0))
+    assert torch.equal(
+        said[others], torch.stack(aggregate({}, logits[others].unbind(), "a" * 8, thumbnails[others])[0])
+    )
 
 
 def test_extreme_logits_stay_finite():

@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
     (root / "nested" / "processor_config.json").write_text(json.dumps(nested))
     model = SwiTTAWrapper.from_pretrained(root / "base")
     model.calibrate(clean(16))
-    model(noisy(12))
+    model(noisy(20))
     model.save_pretrained(root / "bank", resume_state=True)
     return root
 

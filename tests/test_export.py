@@ -12,10 +12,10 @@ import pytest
 import torch
 import transformers
 from commands import swiftta
-from tiny import ROOT, clean, logits_of, mixed, picture_folder, saved_base
+from tiny import ROOT, clean, logits_of, mixed, picture_folder, saved_base, trained
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.experts.standing import Standing
+from hf_swiftta.method.health import Health
 from hf_swiftta.portable import folder
 
 STORED = ROOT / "tests" / "stored" / "v2"
@@ -37,11 +37,13 @@ def onnxruntime():
 
 @pytest.mark.parametrize("kind", ["vit", "resnet", "segformer", "detr"])
 def test_the_onnx_file_serves_every_domain_as_the_wrapper_does(kind, onnxruntime, tmp_path, capsys):
-    model, out = frozen(kind), tmp_path / "new" / "out"
+    model, bank, out = frozen(kind), stored(kind), tmp_path / "new" / "out"
+    if kind == "segformer":  # learnt now, for the statistics of its LayerNorms
+        model = trained(kind)
+        model.name_expert(1, "first"), model.save_pretrained(tmp_path / "bank")
+        model.mode, bank = "frozen", (tmp_path / "bank", "--base-model", saved_base(tmp_path / "base", kind))
     size = ["--size", 32, 32] if kind == "detr" else []
-    assert (
-        swiftta("export", *stored(kind), "-o", out, "--check", picture_folder(tmp_path / "own", mixed(3)), *size) == 0
-    )
+    assert swiftta("export", *bank, "-o", out, "--check", picture_folder(tmp_path / "own", mixed(3)), *size) == 0
     assert f"reached {len(model.experts)} experts" in capsys.readouterr().out
     assert sorted(path.name for path in out.iterdir()) == ["labels.json", "model.onnx", "preprocessor_config.json"]
     assert str(ROOT).encode() not in (out / "model.onnx").read_bytes()
@@ -55,12 +57,15 @@ def test_the_onnx_file_serves_every_domain_as_the_wrapper_does(kind, onnxruntime
     got = [torch.from_numpy(values) for values in session.run(None, {"pixel_values": x.numpy()})]
     torch.testing.assert_close(got, wanted, atol=1e-3, rtol=0)
     assert len(own.expert_ids.unique()) == 3
+    if kind != "resnet":
+        return
 
     from hf_swiftta.portable import onnx_file
     from hf_swiftta.portable.probes import Probes
 
     model.mode = "adapt"
-    model(mixed(54, 4))  # the file no longer holds this bank
+    for seed in range(4, 8):
+        model(mixed(18, seed))  # the file no longer holds this bank
     with pytest.raises(ValueError, match="failed its check"):
         onnx_file.check(model._server, Probes(torch.tensor([[-1.0] * 3, [1.0] * 3]), (32, 32)), [], out / "model.onnx")
 
@@ -147,9 +152,7 @@ def test_a_folder_that_could_not_run_or_would_do_harm_is_refused(tmp_path, capsy
     model = SwiTTAWrapper.from_pretrained(saved_base(tmp_path / "base"))
     model.calibrate(clean(100))
     model(mixed(54))
-    model._server.change_bank(
-        lambda bank: bank.with_expert(2, replace(bank.get(2), standing=Standing(fault="unrelated")))
-    )
+    model._server.change_bank(lambda bank: bank.with_expert(2, replace(bank.get(2), health=Health(fault="unrelated"))))
     model.save_pretrained(tmp_path / "bank")
     for flags, message in (([1, "--size", 48, 48], "48 x 48"), ([2], "is withdrawn")):
         assert swiftta("export", tmp_path / "bank", "-o", tmp_path / "out", "--expert", *flags) == 1

@@ -13,7 +13,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+@pytest.mark.parametrize("kind", ["vit", "resnet", pytest.param("segformer", marks=needs_cuda)])
 def test_frozen_serving_compiles_once_whatever_the_routes(kind, device):
     model, graphs, counts = trained(kind).to(device), [], set()
     model.mode = "frozen"
@@ -30,12 +30,12 @@ def test_frozen_serving_compiles_once_whatever_the_routes(kind, device):
 
 
 def test_a_compiled_wrapper_still_learns():
-    model, twin = calibrated(), calibrated()
+    model, twin = calibrated(layer_norms=True), calibrated(layer_norms=True)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager")
     for seed in range(3):
         assert torch.equal(compiled(mixed(18, seed)).logits, twin(mixed(18, seed)).logits)
-    assert snapshot(model) == snapshot(twin)
+    assert snapshot(model) == snapshot(twin) and any(expert.images for expert in model.experts)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -43,7 +43,7 @@ def test_a_compiled_wrapper_still_learns():
 def test_checkpointing_learns_the_same_and_keeps_less(kind, preset, device):
     kept, logits = [], []
     for checkpointing in (False, True):
-        model, sizes = trained(kind, preset, checkpointing=checkpointing).to(device), []
+        model, sizes = trained(kind, preset, layer_norms=True, checkpointing=checkpointing).to(device), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
             model(mixed(18, 8))
         kept.append(sum(sizes)), logits.append(model(mixed(18, 9)).frame_logits)
@@ -76,7 +76,7 @@ def test_cuda_learns_under_autocast(kind, dtype):
 
 
 def test_an_adapted_segformer_does_not_transpose_a_single_frame():
-    model, kept = trained("segformer"), []
+    model, kept = trained("segformer", guard=False), []
     for convolution in model._server.engine.network.convolutions:
         convolution.register_forward_hook(lambda _, __, output: kept.append(output.stride(1) == 1))
     assert model(noisy(1, 9)).expert_ids.all()

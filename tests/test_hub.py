@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from hub_client import STORED
 from hub_stand_in import Hub, client_environment
 from huggingface_hub import ModelCard
 from tiny import ROOT, python, saved_base
@@ -52,8 +53,20 @@ def test_a_repository_holds_one_bank_and_nothing_private(story, repo):
     assert not any(str(story.scratch).encode() in data for data in files.values())
 
 
+@pytest.mark.parametrize("repo", STORED)
+def test_a_stored_bank_is_pushed_in_its_own_format(story, repo):
+    files, own = story.hub.files(repo), {path.name: path.read_bytes() for path in STORED[repo].glob("swiftta*")}
+    pushed, listed = (json.loads(each.pop("swiftta_config.json")) for each in (files.copy(), own))
+    assert pushed["base"].pop("origin")["id"] == "org/stored" and listed["base"].pop("origin")
+    assert pushed == listed and own.items() < files.items()
+
+
 def test_a_push_is_one_commit(story):
-    assert len(story.hub.messages) == 11 and "second vit" in story.hub.messages and story.pushed["command"] == 0
+    assert (
+        len(story.hub.messages) == 11 + len(STORED)
+        and "second vit" in story.hub.messages
+        and story.pushed["command"] == 0
+    )
     assert json.loads(story.hub.files("me/vit-bank")["swiftta_config.json"])["base"]["origin"]["commit"] == story.commit
 
 

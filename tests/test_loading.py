@@ -30,7 +30,7 @@ def test_pickled_weights_and_a_legacy_processor(tmp_path):
     model = SwiTTAWrapper.from_pretrained(saved_legacy(tmp_path / "base"))
     assert torch.equal(model.model(clean(1)).logits, SwiTTAWrapper(base("segformer")).model(clean(1)).logits)
     model.calibrate(pictures(clean(16)))
-    model.predict(pictures(noisy(12)))
+    model.predict(pictures(noisy(20)))
     model.save_pretrained(tmp_path / "bank")
     assert SwiTTAWrapper.from_pretrained(tmp_path / "bank").experts == model.experts != ()
     assert {path.suffix for path in (tmp_path / "bank").glob("[!.]*")} == {".json", ".md", ".safetensors"}

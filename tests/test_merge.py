@@ -1,16 +1,17 @@
 """Pooling what several sites have learnt."""
 
 import copy
-import shutil
+from functools import partial
 
 import pytest
+import tiny
 import torch
-from tiny import ROOT, base, calibrated, clean, noisy, pattern, processor, snapshot, tinted
+from tiny import ROOT, base, clean, noisy, pattern, processor, snapshot, tensors_of, tinted
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.experts import lessons
+from hf_swiftta.method import sketch
 
-pytestmark = pytest.mark.usefixtures("no_witness")
+calibrated = partial(tiny.calibrated, guard=False)  # a random model gives one answer, and could be withdrawn
 
 
 def site(start, *domains, seed, batches=3):
@@ -27,18 +28,14 @@ def served(model, domain):
     return int(out.expert_ids.mode().values), out.frame_logits
 
 
-def tensors(model, expert_id):
-    return model._server.keeper.state.bank.get(expert_id).tensors
-
-
 def images(model):
     return {expert.id: expert.images for expert in model.experts}
 
 
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
-def test_a_common_domain_gets_one_expert_and_the_others_answer_as_they_did(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "third"), [("vit", 2), ("segformer", 5), ("resnet", 2)])  # one that it tells apart
+def test_a_common_domain_gets_one_expert_and_the_others_answer_as_they_did(kind, third, tmp_path):
     start = calibrated(kind)
-    north, south = site(start, 0, 1, seed=1), site(start, 0, 2, seed=2)
+    north, south = site(start, 0, 1, seed=1), site(start, 0, third, seed=2)
     assert len(north.experts) == len(south.experts) == 2
     south.save_pretrained(tmp_path / "south")
     merged = copy.deepcopy(north)
@@ -48,9 +45,9 @@ def test_a_common_domain_gets_one_expert_and_the_others_answer_as_they_did(kind,
     common = served(merged, 0)[0]
     assert common == served(north, 0)[0] == ids[served(south, 0)[0]]
     assert images(merged)[common] == images(north)[common] + images(south)[served(south, 0)[0]]
-    assert served(merged, 2)[0] == ids[served(south, 2)[0]]
+    assert served(merged, third)[0] == ids[served(south, third)[0]]
     torch.testing.assert_close(served(merged, 1)[1], served(north, 1)[1])
-    torch.testing.assert_close(served(merged, 2)[1], served(south, 2)[1])
+    torch.testing.assert_close(served(merged, third)[1], served(south, third)[1])
 
     merged.save_pretrained(tmp_path / "all")
     again = SwiTTAWrapper.from_pretrained(tmp_path / "all", base_model=base(kind))
@@ -59,14 +56,26 @@ def test_a_common_domain_gets_one_expert_and_the_others_answer_as_they_did(kind,
 
 
 def test_experts_weigh_by_what_each_has_added_to_what_they_inherited():
-    start = site(calibrated(), 0, seed=0)
+    start = site(calibrated(layer_norms=False), 0, seed=0)
     north, south = site(start, 0, seed=1, batches=1), site(start, 0, seed=2, batches=3)
-    ours, (few, many) = tensors(north, 1), (images(model)[1] - images(start)[1] for model in (north, south))
+    ours, (few, many) = tensors_of(north, 1), (images(model)[1] - images(start)[1] for model in (north, south))
     assert 0 < 2 * few < many
     north.merge(south)
     assert images(north) == {1: images(start)[1] + few + many}
-    for name, tensor in tensors(north, 1).items():
-        torch.testing.assert_close(tensor, (few * ours[name] + many * tensors(south, 1)[name]) / (few + many))
+    for name, tensor in tensors_of(north, 1).items():
+        torch.testing.assert_close(tensor, (few * ours[name] + many * tensors_of(south, 1)[name]) / (few + many))
+
+
+def test_merged_deltas_are_a_mean_and_their_optimiser_starts_afresh():
+    start = site(calibrated(layer_norms=True), 0, seed=0)
+    north, south = (site(start, 0, seed=seed, batches=1) for seed in (1, 2))
+    ours, theirs = (tensors_of(model, 1)["norm_deltas.values"] for model in (north, south))
+    north.merge(south)
+    merged = tensors_of(north, 1)
+    torch.testing.assert_close(merged["norm_deltas.values"], (ours + theirs) / 2)
+    assert not (merged["norm_deltas.optimizer"].any() or merged["norm_deltas.steps"] or torch.equal(ours, theirs))
+    north(pattern(16, 9, 0))
+    assert tensors_of(north, 1)["norm_deltas.steps"] == 1
 
 
 def test_merging_what_is_known_changes_nothing():
@@ -96,7 +105,7 @@ def test_the_order_of_three_sites_does_not_matter():
         for index in order:
             merged.merge(sites[index])
         assert images(merged) == {1: sum(images(model)[1] for model in sites) - 2 * images(start)[1]}
-        results.append(tensors(merged, 1))
+        results.append(tensors_of(merged, 1))
     torch.testing.assert_close(results[0], results[1])
     torch.testing.assert_close(results[0], results[2])
 
@@ -111,7 +120,7 @@ def test_names_and_pins_survive():
     ids = north.merge(south)
     experts = {expert.id: (expert.name, expert.pinned) for expert in north.experts}
     assert experts == {1: ("night / Nacht", True), 2: (None, False), ids[2]: ("fog", False)}
-    torch.testing.assert_close(tensors(north, 1), tensors(south, 1), rtol=0, atol=0)
+    torch.testing.assert_close(tensors_of(north, 1), tensors_of(south, 1), rtol=0, atol=0)
 
 
 def test_two_pinned_experts_are_both_kept():
@@ -182,8 +191,9 @@ def test_what_is_no_bank_is_refused(learnt, tmp_path):
         learnt.merge([tmp_path])
 
 
-def test_a_format_1_bank_is_inherited_once(tmp_path):
-    stored = shutil.copytree(ROOT / "tests/stored/v1/vit", tmp_path / "vit")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_bank_of_an_earlier_format_is_inherited_once(version):
+    stored = ROOT / f"tests/stored/v{version}/vit"
     north, south = (SwiTTAWrapper.from_pretrained(stored / "bank", base_model=stored / "base") for _ in range(2))
     inherited = sum(images(north).values())
     north(noisy(16, 1))
@@ -197,9 +207,9 @@ def test_a_format_1_bank_is_inherited_once(tmp_path):
 @pytest.mark.parametrize(
     ("common", "first", "second"), [(0, 40, 50), (300, 20, 900), (9000, 3000, 6000), (0, 5000, 9000)]
 )
-def test_marks_count_what_two_experts_share(common, first, second):
-    inherited = lessons.after(lessons.none(), 0, torch.rand(common, 4)) if common else lessons.none()
-    ours, theirs = (lessons.after(inherited, common, torch.rand(more, 4)) for more in (first, second))
-    found, total = lessons.shared(ours, common + first, theirs, common + second), common + first + second
-    assert abs(found - common) <= (0.04 * total if total > lessons.KEPT else 0)
-    assert max(len(ours), len(theirs)) <= lessons.KEPT
+def test_minhash_sketches_count_what_two_experts_share(common, first, second):
+    inherited = sketch.after(sketch.empty(), 0, torch.rand(common, 4)) if common else sketch.empty()
+    ours, theirs = (sketch.after(inherited, common, torch.rand(more, 4)) for more in (first, second))
+    found, total = sketch.shared(ours, common + first, theirs, common + second), common + first + second
+    assert abs(found - common) <= (0.04 * total if total > sketch.KEPT else 0)
+    assert max(len(ours), len(theirs)) <= sketch.KEPT

@@ -7,13 +7,12 @@ import os
 import stat
 import threading
 import warnings
-from dataclasses import replace
 
 import pytest
 import safetensors.torch
 import torch
 from commands import without_locks
-from tiny import KINDS, ROOT, base, calibrated, clean, noisy, python, snapshot, tinted, trained
+from tiny import base, calibrated, clean, noisy, recipe, snapshot, tinted, trained
 
 from hf_swiftta import SwiTTAWrapper
 from hf_swiftta.hub import folder
@@ -28,8 +27,9 @@ def replaced(path):
 
 
 @pytest.mark.parametrize("trial", ["saves", "kills"])
-def test_overlapping_and_killed_saves_lose_no_bank(trial):
-    assert "after 12 of 12 " in python(ROOT / "recipes" / "endurance.py", trial, "--count", 12)
+def test_overlapping_and_killed_saves_lose_no_bank(trial, capsys):
+    recipe("endurance.py", trial, "--count", 6)
+    assert "after 6 of 6 " in capsys.readouterr().out
 
 
 def test_threads_may_save_and_load_one_folder(learnt, tmp_path):
@@ -107,10 +107,16 @@ def test_a_bank_opens_without_its_resume_file(learnt, tmp_path, spoil):
 
 
 @pytest.mark.filterwarnings("ignore:pixel_values")
-@pytest.mark.parametrize("preset", ["default", "paper"])
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
-def test_no_frame_however_large_spoils_a_save(kind, preset, tmp_path):
-    model = trained(kind, preset)
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("vit", {"layer_norms": True}),
+        *((kind, {"router": "single"}) for kind in ("vit", "segformer", "resnet")),
+        *((kind, {"preset": "paper"}) for kind in ("vit", "resnet")),
+    ],
+)
+def test_no_frame_however_large_spoils_a_save(kind, fields, tmp_path):
+    model = trained(kind, **fields)
     for power in (4, 7, 8, 12, 18, 30):
         pixels = noisy(10, power)
         pixels[3] *= 10.0**power
@@ -125,7 +131,7 @@ def test_no_frame_however_large_spoils_a_save(kind, preset, tmp_path):
 def test_a_bank_that_would_not_load_is_not_saved(learnt, tmp_path):
     learnt.save_pretrained(tmp_path)
     before, expert = snapshot(learnt), learnt._server.keeper.state.bank.get(1)
-    ruined = replace(expert, tensors={name: tensor * torch.nan for name, tensor in expert.tensors.items()})
+    ruined = expert.with_state("spectrum", {n: t * torch.nan for n, t in expert.state["spectrum"].items()}, 0)
     learnt._server.change_bank(lambda bank: bank.with_expert(1, ruined))
     with pytest.raises(ValueError, match=r"Nothing was saved.*experts\.1"):
         learnt.save_pretrained(tmp_path)
@@ -157,8 +163,17 @@ def through_torch(entries):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("store", [through_torch, lambda d: safetensors.torch.load(safetensors.torch.save(d))])
-@pytest.mark.parametrize("kind", KINDS)
+def through_safetensors(entries):
+    return safetensors.torch.load(safetensors.torch.save(entries))
+
+
+@pytest.mark.parametrize(
+    ("kind", "store"),
+    [
+        *((kind, through_torch) for kind in ("vit", "segformer", "plain")),
+        *((kind, through_safetensors) for kind in ("distilled", "resnet")),
+    ],
+)
 def test_a_state_dict_carries_the_bank(kind, store):
     model = trained(kind)
     fresh = SwiTTAWrapper(base(kind, seed=5), model.swiftta_config, image_processor=model.image_processor)

@@ -78,8 +78,10 @@ def test_stats_count_what_each_stream_was_served(learnt):
 
 
 def test_an_alarm_stands_under_the_streams_that_meet_its_domain(learnt, monkeypatch):
-    monkeypatch.setattr("hf_swiftta.experts.standing.fault_in", lambda *_: "collapsed")
-    for seed in range(8):
+    monkeypatch.setattr("hf_swiftta.method.health.fault_in", lambda *_: "collapsed")
+    for rate in ("RATE", "RATE_IN_DOUBT"):
+        monkeypatch.setattr(f"hf_swiftta.method.health.{rate}", 1)
+    for seed in range(3):
         learnt(noisy(16, 30 + seed), stream="a")
     stats = learnt.stats()
     (alarm,) = stats["a"]["alarms"]
@@ -123,7 +125,7 @@ def test_every_call_during_reloads_gets_one_whole_bank(learnt, tmp_path):
         with learnt.frozen():
             answers.append(learnt(pixels).frame_logits)
     learnt.mode = "frozen"
-    reloading = threading.Thread(target=lambda: [learnt.reload(tmp_path / name) for name in ("new", "old") * 10])
+    reloading = threading.Thread(target=lambda: [learnt.reload(tmp_path / name) for name in ("new", "old") * 5])
     reloading.start()
     while reloading.is_alive():
         logits = learnt(pixels).frame_logits

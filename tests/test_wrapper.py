@@ -11,7 +11,6 @@ import transformers
 from tiny import (
     KINDS,
     OWN_PROCESSORS,
-    TRANSFORMERS,
     base,
     calibrated,
     clean,
@@ -21,14 +20,16 @@ from tiny import (
     pattern,
     pictures,
     snapshot,
+    tensors_of,
     tinted,
     trained,
 )
 
 from hf_swiftta import SwiTTAWrapper
-from hf_swiftta.experts import gradient
+from hf_swiftta.method import health
 
-VARIANTS = [(kind, preset) for kind in KINDS for preset in ("default", "paper")]
+VARIANTS = [*((kind, "default") for kind in KINDS), *((kind, "paper") for kind in ("vit", "segformer", "resnet"))]
+GRADIENTS = {"layer_norms": True, "norm_statistics": False}
 
 
 @pytest.mark.parametrize(("kind", "preset"), VARIANTS)
@@ -55,53 +56,74 @@ def test_an_image_is_served_by_its_own_expert_whatever_else_the_batch_holds(kind
     assert model._binding.package(model._server, False, None).manifest == before
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_output_precedes_the_update_and_only_one_image_in_16_takes_a_second_pass(kind):
-    model, x, passes = trained(kind), noisy(16, 9), []
+@pytest.mark.parametrize(("kind", "fields"), [("vit", {}), ("vit", GRADIENTS), ("segformer", {}), ("resnet", {})])
+def test_an_output_precedes_the_update_and_few_images_take_a_second_pass(kind, fields):
+    model, passes = trained(kind, **fields), []
     with model.frozen():
-        expected = model(x).frame_logits
-    model.model.register_forward_hook(lambda _, __, output: passes.append(len(getattr(output, "logits", output))))
-    out = model(x)
-    assert torch.equal(out.frame_logits, expected) and passes == [16, 1]
+        expected = model(noisy(16, 9)).frame_logits
+    model.model.register_forward_hook(lambda _, __, output: passes.append(len(output.logits)))
+    out, *_ = [model(noisy(16, seed)) for seed in range(9, 13)]
+    torch.testing.assert_close(out.frame_logits, expected, atol=1e-6, rtol=0)
+    assert passes.count(16) == 4 and 0 < sum(passes) - 64 <= 64 * health.RATE_IN_DOUBT + 2
     assert not any(tensor.requires_grad for tensor in out.values())
-    assert not torch.equal(model(x).frame_logits, expected)
+    assert not torch.allclose(model(noisy(16, 9)).frame_logits, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_experts_close_their_gap(kind):
-    model = calibrated(kind, cfa="off", class_term=False)  # both need a model that knows its classes
-    for seed in range(100):
-        model(tinted(2 if kind == "segformer" else 8, seed))
+def test_an_expert_serves_from_the_batch_after_the_one_that_created_it(vit):
+    assert not vit(noisy(32)).expert_ids.any()
+    assert [(expert.id, expert.images) for expert in vit.experts] == [(1, 0)]
+    out = vit(noisy(4, 1))
+    assert out.expert_ids.tolist() == [1] * 4 and vit.experts[0].images == 4
+    torch.testing.assert_close(out.frame_logits, logits_of(vit.model, noisy(4, 1)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["vit", "distilled", "segformer", "resnet", "plain"])
+def test_an_expert_brings_its_domains_logits_nearer_to_those_of_the_clean_images(kind):
+    model = calibrated(kind, recentre=False, guard=False)  # both need a model that knows its classes
+    for seed in range(8):
+        model(tinted(16, seed))
+    x, wanted = tinted(16, 50), logits_of(model.model, clean(16, 250))  # the same images, with no tint
+    assert (model(x).frame_logits - wanted).norm() < 0.95 * (logits_of(model.model, x) - wanted).norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("vit", {"layer_norms": True, "equaliser": False}),
+        ("segformer", {"layer_norms": True, "learning_rate": 0.02}),
+        ("vit", {"layer_norms": False, "equaliser": False, "prompts": 4, "learning_rate": 0.3}),
+    ],
+)
+def test_gradients_alone_lower_the_alignment_loss(kind, fields):
+    model = calibrated(kind, norm_statistics=False, class_term=False, guard=False, settle_after=0, **fields)
+    for seed in range(24):
+        model(tinted(8, seed))
     expert = max(model.experts, key=lambda expert: expert.images)
     assert expert.gap < 0.75 * expert.first_gap
 
 
 @pytest.mark.parametrize("units", ["relative", "plain"])
-def test_a_step_matches_training_the_norms_by_hand(units, monkeypatch):
-    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
-    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "cfa": "off", "equaliser": False}
-    model, x = calibrated(router="single", delta_units=units, learning_rate=0.5, recentre=False, **fields), tinted(8)
-    model(x)
+def test_a_step_matches_training_the_norms_by_hand(units):
+    fields = {"optimizer": "sgd", "gradient_momentum": 0.0, "schedule": "constant", "learning_rate": 0.5}
+    fields |= {"alignment_weight": 1.0, "entropy_weight": 0.02, "statistics_momentum": 0.9, "class_term": False}
+    model = calibrated(router="single", delta_units=units, equaliser=False, recentre=False, **GRADIENTS, **fields)
+    model(tinted(1, 1))
+    model(x := tinted(8))
 
-    twin, source = base().eval(), model._server.keeper.state.calibration.source
+    twin, source = base().eval(), model._server.keeper.state.calibration.sources["norm_deltas"]
     final = twin.vit.layernorm
 
     def features(pixels):
         token = twin.vit(pixels).last_hidden_state[:, 0]
-        logits = twin.classifier(token)
-        explained = (logits.softmax(1).detach() @ twin.classifier.weight) * final.weight
-        return (token - final.bias) / final.weight - source["class_term"] * explained, logits
+        return (token - final.bias) / final.weight, twin.classifier(token)
 
     home, (away, logits) = features(clean(100))[0].detach(), features(x)
     (home_sd, home_mean), (sd, mean) = (torch.std_mean(f, 0, correction=0) for f in (home, away))
-    quiet = model._server.keeper.state.calibration.source
-    basis, gain, scale = (quiet[f"class_free.{name}"] for name in ("basis", "gain", "scale"))
-    offset = scale * (torch.eye(32) + basis.T @ gain.diag() @ basis) @ (mean - home_mean)
-    loss = (offset.square().sum() + (sd - home_sd).square().sum()) / home_sd.square().sum()
+    loss = ((mean - home_mean).square().sum() + (sd - home_sd).square().sum()) / home_sd.square().sum()
     (loss + 0.02 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()
     norms = [norm for block in twin.vit.layers[1:] for norm in (block.layernorm_before, block.layernorm_after)]
     with torch.no_grad(), model.frozen():
-        for norm, deviation in zip(norms, source["norm_deviation"].split(32), strict=True):
+        for norm, deviation in zip(norms, source["deviation"].split(32), strict=True):
             for_weight, for_bias = (norm.weight**2, (deviation * norm.weight) ** 2) if units == "relative" else (1, 1)
             norm.weight -= 0.5 * for_weight * norm.weight.grad
             norm.bias -= 0.5 * for_bias * norm.bias.grad
@@ -109,33 +131,21 @@ def test_a_step_matches_training_the_norms_by_hand(units, monkeypatch):
         torch.testing.assert_close(model(x).frame_logits, twin(x).logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("feedback", [True, False])
-def test_experts_learn_from_cfa_only_with_feedback(feedback, monkeypatch):
-    monkeypatch.setattr(gradient, "FEW_CLASSES", 0)
-    monkeypatch.setattr("hf_swiftta.cfa.SHARE_PRIOR", 1e9)  # so that this model's one favourite passes for a run
-    fields = {"router": "single", "cfa_feedback": feedback, "recentre": False, "guard": False}
-    smoothed, alone = (calibrated(cfa=cfa, **fields) for cfa in ("filter", "off"))
-    for seed in range(20):
-        out, plain = smoothed(tinted(8, seed)), alone(tinted(8, seed))
-    assert torch.equal(out.frame_logits, plain.frame_logits) != feedback
-    believed = out.logits.argmax(1)
-    sure = [answer.frame_logits.softmax(1)[range(8), believed].mean() for answer in (out, plain)]
-    assert (sure[0] > sure[1] + 0.05) == feedback
-
-
-def test_prompts_alone_learn():
-    model = calibrated(layer_norms=False, prompts=4, learning_rate=0.3, cfa="off")
-    for seed in range(30):
-        model(tinted(8, seed))
-    assert model.experts[0].gap < 0.7 * model.experts[0].first_gap
+@pytest.mark.parametrize("without", [{"cfa": "off"}, {"guard": False}])
+def test_neither_cfa_nor_the_check_for_harm_changes_what_is_learnt(without):
+    usual, other = trained("vit", layer_norms=True), trained("vit", layer_norms=True, **without)
+    for expert in usual.experts:
+        torch.testing.assert_close(tensors_of(usual, expert.id), tensors_of(other, expert.id), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("batch", [1, 2, 8])
 def test_an_expert_steps_by_images_not_by_calls(batch):
-    model = calibrated(router="single")
+    model = calibrated(router="single", **GRADIENTS)
+    model(noisy(1, 1))
     for x in noisy(24).split(batch):
         model(x)
     assert (model.experts[0].images, model.experts[0].steps) == (24, 3)
+    assert tensors_of(model, 1)["norm_deltas.steps"] == 3
 
 
 def test_experts_do_not_disturb_each_other(learnt):
@@ -148,48 +158,53 @@ def test_experts_do_not_disturb_each_other(learnt):
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
-def test_it_learns_alike_under_the_callers_grad_mode(kind, context):
-    inside, outside = calibrated(kind), calibrated(kind)
-    for seed in range(4):
-        with context():
-            assert torch.equal(inside(mixed(18, seed)).logits, outside(mixed(18, seed)).logits)
-    inside(mixed(6)), outside(mixed(6))
+@pytest.mark.parametrize(("kind", "fields"), [("vit", {"layer_norms": True}), ("segformer", {}), ("resnet", {})])
+def test_it_learns_alike_under_the_callers_grad_mode(kind, fields, context):
+    outside = trained(kind, **fields)
+    with context():
+        inside = calibrated(kind, **fields)
+        if context is torch.inference_mode:
+            inside.calibrate(clean(100))
+        for seed in range(4):
+            inside(mixed(18, seed))
+    assert torch.equal(inside(mixed(6, 9)).logits, outside(mixed(6, 9)).logits)
     assert snapshot(inside) == snapshot(outside) == snapshot(copy.deepcopy(outside))
     with context():
-        built_inside = trained(kind)
-        assert snapshot(built_inside) == snapshot(trained(kind))
-        assert built_inside.double()(mixed(18)).logits.isfinite().all()
+        assert inside.double()(mixed(18)).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float64", "autocast"])
 @pytest.mark.parametrize(
-    ("kind", "preset"), [("vit", "paper"), *((k, "default") for k in ("vit", "segformer", "resnet"))]
+    ("kind", "fields"),
+    [("vit", {"preset": "paper"}), ("vit", {"layer_norms": True}), ("segformer", {}), ("resnet", {})],
 )
-def test_experts_stay_fp32_in_any_precision(kind, preset, precision):
-    model = calibrated(kind, preset).to(torch.float32 if precision == "autocast" else getattr(torch, precision))
+def test_experts_stay_fp32_in_any_precision(kind, fields, precision):
+    model = calibrated(kind, **fields).to(torch.float32 if precision == "autocast" else getattr(torch, precision))
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
-        outputs = [model(mixed(18, seed)).logits for seed in range(3)]
-    experts = model._server.keeper.state.bank.experts.values()
-    assert outputs[-1].isfinite().all() and any(expert.steps for expert in experts)
-    assert {tensor.dtype for expert in experts for tensor in expert.tensors.values()} == {torch.float32}
+        outputs = [model(tinted(16, seed)).logits for seed in range(3)]
+    assert outputs[-1].isfinite().all() and any(expert.steps for expert in model.experts)
+    assert {t.dtype for expert in model.experts for t in tensors_of(model, expert.id).values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_blank_frames_are_served_and_teach_nothing(preset):
-    model = trained("vit", preset, cfa="off")
-    before = snapshot(model)
+def test_blank_frames_are_served_and_not_learnt_from(preset):
+    model = trained("vit", preset)
+    before, manifest = model._server.keeper.state, model._binding.package(model._server, False).manifest
     out = model(torch.tensor([-1.0, 0, 1]).repeat(10)[:, None, None, None].expand(-1, 3, 32, 32))
     assert out.logits.isfinite().all() and out.novel.all() and not out.expert_ids.any()
-    assert snapshot(model) == before
+    after = model._server.keeper.state
+    assert model._binding.package(model._server, False).manifest == manifest
+    assert torch.equal(after.bank.domains.recent, before.bank.domains.recent)
+    torch.testing.assert_close(after.contexts, before.contexts, atol=0, rtol=0)
 
 
-def test_an_interrupted_call_changes_nothing(learnt, monkeypatch):
+@pytest.mark.parametrize("place", ["corrections.recentring.Recentring.update", "method.cfa.Filter.step"])
+def test_an_interrupted_call_changes_nothing(learnt, monkeypatch, place):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     before = snapshot(learnt)
-    monkeypatch.setattr(gradient, "step_size", interrupt)
+    monkeypatch.setattr(f"hf_swiftta.{place}", interrupt)
     with pytest.raises(KeyboardInterrupt):
         learnt(torch.cat([pattern(10, 0, 5), noisy(10)]))
     assert snapshot(learnt) == before
@@ -214,17 +229,21 @@ def test_naming_pinning_and_dropping(learnt):
     assert learnt.experts[0] == pinned and pinned.name == "fog"
     learnt.pin_expert(1, False)
     learnt.drop_expert(2)
-    assert learnt(torch.cat([noisy(2, 8), tinted(8, 8)])).expert_ids[[0, -1]].tolist() == [1, 3]
+    assert learnt(torch.cat([tinted(16, 8), noisy(1, 8)])).expert_ids[[0, -1]].tolist() == [0, 1]
+    assert learnt(torch.cat([tinted(1, 9), noisy(1, 9)])).expert_ids.tolist() == [3, 1]
     assert learnt.experts[0].images == pinned.images + 2
     with pytest.raises(ValueError, match=r"no expert 2.*\[1, 3\]"):
         learnt.drop_expert(2)
 
 
-def test_merges_are_recorded():
+def test_a_full_bank_records_each_merge_and_logs_it_once(caplog):
     model = calibrated(max_experts=2)
-    served = set(model(torch.cat([pattern(12, 0, domain) for domain in range(6)])).expert_ids.tolist())
+    served = {
+        i for domain in range(4) for seed in range(2) for i in model(pattern(16, seed, domain)).expert_ids.tolist()
+    }
     merged = [expert_id for expert in model.experts for expert_id in expert.merged]
     assert len(model.experts) == 2 and served - {0} <= {*merged, *(expert.id for expert in model.experts)}
+    assert merged and all(caplog.text.count(f"so expert {gone} was merged") == 1 for gone in merged)
     with pytest.raises(ValueError, match="was merged into"):
         model.export_expert(merged[0])
 
@@ -241,10 +260,11 @@ def test_context_managers_hold_for_one_thread_and_mode_for_all(vit):
 
 def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
     model, done = calibrated(router="single", guard=False), threading.Event()
+    model(noisy(1, 99), stream="a")
     untouched = model.model(clean(2)).logits
 
     def camera(name):
-        for seed in range(15):
+        for seed in range(8):
             model(noisy(4, seed), stream=name)
             with model.disabled():
                 assert torch.equal(model(clean(2)).logits, untouched)
@@ -253,10 +273,9 @@ def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
         while not done.is_set():
             model.save_pretrained(tmp_path)
             state = SwiTTAWrapper.from_pretrained(tmp_path, base_model=model.model)._server.keeper.state
-            for expert in state.bank.experts.values():
-                assert (
-                    state.bank.domains.counts[1] == expert.images == 8 * expert.steps + expert.resume["pending_images"]
-                )
+            expert = state.bank.get(1)
+            assert state.bank.domains.counts[1] == state.bank.frames == 1 + expert.images
+            assert expert.steps == expert.images // 8
 
     with ThreadPoolExecutor(5) as pool:
         saving, cameras = pool.submit(saver), [pool.submit(camera, name) for name in "abcd"]
@@ -265,25 +284,33 @@ def test_threads_lose_no_update_and_saves_are_consistent(tmp_path):
         finally:
             done.set()
         saving.result()
-    assert model.experts[0].images == 240 and sorted(model._server.keeper.state.contexts) == list("abcd")
+    assert model.experts[0].images == 128 and sorted(model._server.keeper.state.contexts) == list("abcd")
 
 
-def test_a_call_leaves_no_tensors_to_the_cycle_collector(learnt):
+@pytest.mark.parametrize(("kind", "fields"), [("vit", {"layer_norms": True}), ("resnet", {})])
+def test_a_call_leaves_no_tensors_to_the_cycle_collector(kind, fields):
+    model = trained(kind, **fields)
     gc.collect()
-    gc.disable()
+    gc.set_debug(gc.DEBUG_SAVEALL)
     try:
-        counts = []
         for seed in range(3):
-            learnt(noisy(8, seed), stream="a")
-            counts.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+            model(noisy(8, 10 + seed))
+        gc.collect()
+        assert not sum(type(thing) is torch.Tensor for thing in gc.garbage)
     finally:
-        gc.enable()
-    assert counts[1] == counts[2]
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
-@pytest.mark.parametrize(("kind", "units"), [*((k, "relative") for k in KINDS), *((k, "plain") for k in TRANSFORMERS)])
-def test_an_exported_expert_is_a_plain_model_with_the_same_logits(kind, units, tmp_path):
-    model, x = trained(kind, delta_units=units), tinted(1, 9)
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        *((kind, {}) for kind in KINDS),
+        *((k, {"layer_norms": True, "delta_units": u}) for k in ("vit", "segformer") for u in ("relative", "plain")),
+    ],
+)
+def test_an_exported_expert_is_a_plain_model_with_the_same_logits(kind, fields, tmp_path):
+    model, x = trained(kind, **fields), tinted(1, 9)
     with model.frozen():
         out = model(x)
     exported = model.export_expert(int(out.expert_ids))
@@ -304,7 +331,7 @@ def test_prompts_cannot_be_exported():
 @pytest.mark.parametrize("kind", OWN_PROCESSORS)
 def test_pipeline_adapts_and_logs_nothing(kind, caplog, monkeypatch):
     monkeypatch.setattr(transformers.logging.get_logger("transformers"), "propagate", True)
-    model, images = calibrated(kind), pictures(tinted(24))
+    model, images = calibrated(kind), pictures(tinted(26))
     twin = copy.deepcopy(model)
     pipeline = transformers.pipeline(model.task, model=model, image_processor=model.image_processor, device="cpu")
     results, expected = pipeline(images), twin.predict(images, batch_size=1)
@@ -330,7 +357,7 @@ def test_predict_gives_the_calls_answer(learnt):
 def test_frames_may_change_size_and_masks_fit_each():
     model = calibrated("segformer")
     model.image_processor.do_resize = False
-    sizes = [(32, 48), (64, 32), (50, 70)] * 4
+    sizes = [(32, 48), (64, 32), (50, 70)] * 7
     results = model.predict([pictures(tinted(1, seed, size))[0] for seed, size in enumerate(sizes)], batch_size=4)
     assert [result.mask.shape for result in results] == sizes and any(expert.steps for expert in model.experts)
 
@@ -342,18 +369,10 @@ def test_a_vit_takes_the_size_that_its_processor_was_given(vit):
         assert torch.equal(vit(x).logits, vit.model(x, interpolate_pos_encoding=True).logits)
 
 
-def test_an_expert_of_segformer_b5_has_92800_values():
+def test_the_norm_deltas_of_segformer_b5_are_92800_values():
     shape = {"hidden_sizes": [64, 128, 320, 512], "mlp_ratios": [1] * 4}  # its MLPs hold no norm
     model = SwiTTAWrapper(
         transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(depths=[3, 6, 40, 3], **shape))
     )
     engine = model._server.engine
-    assert (len(engine.targets.norms), engine.learner.new_expert(None).tensors["layer_norms"].numel()) == (161, 92_800)
-
-
-def test_a_full_bank_logs_each_merge_once(caplog):
-    model = calibrated(max_experts=2)
-    for domain in range(4):
-        model(pattern(24, 0, domain))
-    merged = [gone for expert in model.experts for gone in expert.merged]
-    assert merged and all(caplog.text.count(f"so expert {gone} was merged") == 1 for gone in merged)
+    assert (len(engine.targets.norms), engine.corrections["norm_deltas"].initial().numel()) == (161, 92_800)

@@ -1,11 +1,13 @@
 """Tiny models and synthetic domains, shared by the tests."""
 
+import copy
 import json
 import os
 import runpy
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +20,7 @@ from PIL import Image
 
 from benchmark.studies.miniatures import as_if_trained, miniature
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
+from hf_swiftta.config import OVERRIDES
 from hf_swiftta.models.form import tensor_in
 from hf_swiftta.palette import CITYSCAPES
 
@@ -33,6 +36,7 @@ CNNS = ("resnet", "plain")
 KINDS = (*TRANSFORMERS, *CNNS)
 OWN_PROCESSORS = ("vit", pytest.param("segformer", marks=needs_segformer_processor), "resnet")
 SIDE = 32
+CALIBRATIONS = {}  # measured once, since that takes longer than most tests
 
 
 # torch's releases draw a truncated normal differently, and a seed must give one model in all of them.
@@ -163,7 +167,11 @@ def mixed(count, seed=0):
 def calibrated(kind="vit", preset="default", **fields):
     fields = fields if kind == "segformer" else {"images_per_step": 8, **fields}
     model = SwiTTAWrapper(base(kind), SwiTTAConfig(preset=preset, **fields), image_processor=processor(kind))
-    model.calibrate(clean(100))
+    key = repr([kind, list(model._server.engine.corrections), *(fields.get(name) for name in OVERRIDES)])
+    if key not in CALIBRATIONS:
+        model.calibrate(clean(100))
+        CALIBRATIONS[key] = model._server.keeper.state.calibration
+    model._server.change(lambda state: replace(state, calibration=copy.deepcopy(CALIBRATIONS[key])))
     return model
 
 
@@ -220,3 +228,9 @@ def two_processes(*arguments, **variables):
     port = free_port()
     launch = ("-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port)
     python(*launch, *arguments, ACCELERATE_USE_CPU="true", **variables)
+
+
+def tensors_of(model, expert_id):
+    """All of one expert's state, by names such as "norm_deltas.values"."""
+    state = model._server.keeper.state.bank.get(expert_id).state
+    return {f"{correction}.{name}": tensor for correction, own in state.items() for name, tensor in own.items()}
