@@ -13,8 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .corrections import class_shares
 from .corrections.base import Correction, Update
 from .devices import fetched
+from .engine import Engine
 from .forward import ExpertTable, Frames, Pass, Tables
 from .media.scale import Screen
 from .method import health, sketch
@@ -146,6 +148,8 @@ def _updated(
     """The experts that served something new, once each correction that was `due` has been updated with it."""
     if not rows:
         return {}
+    experts = {i: _with_answers(bank.experts[i].on(tables.device), seen.digests[own, ANSWER]) for i, own in rows.items()}
+    evenness = {i: _evenness(tables.engine, expert) for i, expert in experts.items()}
     answers, updates = seen.digests[:, ANSWER].long().tolist(), dict[tuple[int, Correction], Update]()
     with torch.enable_grad():
         for correction in due:
@@ -153,10 +157,9 @@ def _updated(
             for i, own in rows.items():
                 picked = {name: _picked(tensor, own) for name, tensor in measured.items()}
                 earlier = bank.experts[i].updates.get(correction.name, 0)
-                updates[i, correction] = Update(picked, {}, [answers[row] for row in own], earlier)
+                updates[i, correction] = Update(picked, {}, [answers[row] for row in own], earlier, evenness[i])
         gradients = _gradients(tables, bank, done, updates)
 
-    experts = {i: bank.experts[i].on(tables.device) for i in rows}
     with torch.no_grad():
         for (i, correction), update in updates.items():
             if correction.trainable and not gradients:
@@ -166,6 +169,16 @@ def _updated(
             new = correction.update(source, state, update._replace(gradients=sums))
             experts[i] = experts[i].with_state(correction.name, _if_finite(new, state), len(rows[i]))
         return {i: _counted(tables, expert, seen.thumbnails[rows[i]]) for i, expert in experts.items()}
+
+
+def _with_answers(expert: Expert, answers: Tensor) -> Expert:
+    return replace(expert, answers=torch.cat([expert.answers, answers])[-class_shares.ANSWERS :])
+
+
+def _evenness(engine: Engine, expert: Expert) -> float:
+    """A mask or a set of boxes holds many classes, so no one class fills such a stream."""
+    task = engine.task
+    return 1.0 if task.dense else class_shares.evenness(expert.answers, len(task.classes), engine.settings.class_shares)
 
 
 def _gradients(

@@ -8,7 +8,7 @@ from tiny import base, clean, tinted
 from torch import nn
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
-from hf_swiftta.corrections import class_means
+from hf_swiftta.corrections import class_shares
 
 CLASSES, WIDTH = 7, 48
 AXES = torch.eye(WIDTH)
@@ -86,8 +86,8 @@ def test_a_class_has_its_own_mean_if_it_was_seen_and_otherwise_a_multiple_of_its
     directions, labels = torch.randn(6, 200), torch.arange(500) % 5
     true = 2.5 * directions + 0.5 * torch.randn(6, 200) * (torch.arange(6) < 5)[:, None]
     features = true[labels] + 7 + 0.1 * torch.randn(500, 200)
-    source = class_means.fit(features, torch.eye(6)[labels], directions)
-    means = class_means.class_means(source, directions)
+    source = class_shares.fit(features, torch.eye(6)[labels], directions)
+    means = class_shares.class_means(source, directions)
     measured = torch.stack([features[labels == label].mean(0) for label in range(5)])
     torch.testing.assert_close(means[:5] - means[0], measured - measured[0], atol=0.05, rtol=0)
     torch.testing.assert_close(means[5], 2.5 * directions[5], atol=0, rtol=0.03)
@@ -95,7 +95,7 @@ def test_a_class_has_its_own_mean_if_it_was_seen_and_otherwise_a_multiple_of_its
 
 def test_a_mixture_has_the_moments_of_so_many_copies_of_each_class():
     means, counts = torch.randn(4, 9), torch.tensor([5, 0, 2, 1])
-    mean, variance = class_means.mixture(means, class_means.given_shares(counts.tolist(), means))
+    mean, variance = class_shares.mixture(means, class_shares.given_shares(counts.tolist(), means))
     copies = np.repeat(means.numpy(), counts, axis=0)
     np.testing.assert_allclose(torch.stack([mean, variance]), [copies.mean(0), copies.var(0)], atol=1e-5)
 
@@ -142,7 +142,7 @@ def test_bad_shares_are_refused(given, message):
 
 @pytest.mark.parametrize("size", [1e-60, 1e60])
 def test_only_the_proportions_of_shares_matter(size):
-    assert class_means.given_shares([size, 3 * size], AXES).tolist() == pytest.approx([0.25, 0.75])
+    assert class_shares.given_shares([size, 3 * size], AXES).tolist() == pytest.approx([0.25, 0.75])
 
 
 @pytest.mark.parametrize("fields", [{"recentre": True}, {"class_shares": "even"}])

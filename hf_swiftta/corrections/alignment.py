@@ -14,7 +14,7 @@ from ..models.points import Point, Seen
 from ..models.targets import Targets
 from ..statistics import track
 from ..tasks.base import Batch, Task
-from . import class_means
+from . import class_shares
 from .base import Correction, Reader, Shapes, Tensors, Update
 from .objective import QUIET_RANK, Target, entropy
 from .optimizer import backward_rate
@@ -80,8 +80,8 @@ class Alignment(Correction):
         source, moments = {}, dict(measured)
         if self.has_classes:
             features, probabilities = measured["plain"][:, 0], measured["logits"].softmax(1)
-            source = class_means.fit(features, probabilities, directions := self.network.prototypes().cpu())
-            rest = features - probabilities @ class_means.class_means(source, directions)
+            source = class_shares.fit(features, probabilities, directions := self.network.prototypes().cpu())
+            rest = features - probabilities @ class_shares.class_means(source, directions)
             moments["class_free"] = torch.stack([rest, rest.square()], dim=1)
         for name, (_, widths) in self._features().items():
             target = Target.fit(moments[name], widths, QUIET_RANK * (name == "class_free"))
@@ -89,14 +89,14 @@ class Alignment(Correction):
         return source
 
     def source_shapes(self) -> Shapes:
-        shapes = dict(class_means.shapes(self.network.head.width)) if self.has_classes else {}
+        shapes = dict(class_shares.shapes(self.network.head.width)) if self.has_classes else {}
         for name, (_, widths) in self._features().items():
             own = Target.shapes(sum(widths), QUIET_RANK * (name == "class_free"))
             shapes |= {f"{name}_{part}": shape for part, shape in own.items()}
         return shapes
 
     def accepts(self, source: Tensors, state: Tensors) -> bool:
-        return not self.has_classes or class_means.accepts(source, self.network.outputs)
+        return not self.has_classes or class_shares.accepts(source, self.network.outputs)
 
     def start(self, source: Tensors) -> Tensors:
         mean = source[f"{self._aligned}_mean"]
@@ -118,9 +118,9 @@ class Alignment(Correction):
         target = Target(*(source[f"{self._aligned}_{field.name}"] for field in fields(Target)))
         if self._aligned != "class_free":
             return target
-        given = class_means.given_shares(self.settings.class_shares, target.mean)
-        means = class_means.class_means(source, self.network.prototypes())
-        mean, variance = class_means.mixture(means, state["shares"] if given is None else given)
+        given = class_shares.given_shares(self.settings.class_shares, target.mean)
+        means = class_shares.class_means(source, self.network.prototypes())
+        mean, variance = class_shares.mixture(means, state["shares"] if given is None else given)
         return replace(target, mean=target.mean + mean, deviation=(target.deviation.square() + variance).sqrt())
 
     def loss(self, source: Tensors, state: Tensors, update: Update) -> Tensor | None:

@@ -28,6 +28,7 @@ class Update(NamedTuple):
     gradients: Tensors  # of the loss, for each `trainable` tensor, summed over the images. Empty with no backward pass
     answers: list[int]  # each image's predicted class
     earlier: int  # the images that this correction of this expert has been updated with before
+    evenness: float = 1.0  # of the classes in the expert's domain, from 0 to 1. See `class_shares.py`
 
 
 class Correction:

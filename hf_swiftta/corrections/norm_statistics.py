@@ -30,6 +30,7 @@ class NormStatistics(Correction):
 
     Moments are z's mean and mean square, less 0 and 1. An expert keeps `offset`, its images' moments less the clean
     ones. It maps a mixture of `test_share` of its domain, and for the rest of clean images, onto the clean moments.
+    That share shrinks with the `evenness` of the domain's classes.
     """
 
     name = "norm_statistics"
@@ -100,18 +101,19 @@ class NormStatistics(Correction):
         return moments.nan_to_num_(0, 0, 0)
 
     def start(self, source: Tensors) -> Tensors:
-        return {"offset": torch.zeros_like(source["clean"])}
+        return {"offset": torch.zeros_like(source["clean"]), "evenness": source["clean"].new_ones(())}
 
     def update_rate(self, earlier: int) -> float:
         return max(LOWEST_RATE, min(1.0, FULL_RATE_IMAGES / max(earlier, 1)))
 
     def update(self, source: Tensors, state: Tensors, update: Update) -> Tensors:
         offsets = self.moments(source, update.measured) - source["clean"]
-        return {"offset": track(state["offset"], update.earlier + PRIOR_IMAGES, offsets, MOMENTUM)}
+        offset = track(state["offset"], update.earlier + PRIOR_IMAGES, offsets, MOMENTUM)
+        return {"offset": offset, "evenness": offset.new_full((), update.evenness)}
 
     def ends(self, source: Tensors, state: Tensors) -> tuple[Tensor, Tensor]:
         """The moments that an expert maps from, and those that it maps to."""
-        return source["clean"] + self.settings.test_share * state["offset"], source["clean"]
+        return source["clean"] + self.settings.test_share * state["evenness"] * state["offset"], source["clean"]
 
     def parameters(self, source: Tensors, state: Tensors) -> Tensors:
         """z becomes (z - centre) * scale."""

@@ -15,21 +15,18 @@ from ..models.points import Point
 from ..models.targets import Targets
 from ..statistics import track
 from ..tasks.base import Batch, Task
-from . import class_means
+from . import class_shares
 from .base import Correction, Reader, Shapes, Tensors, Update
 
 MOMENTUM = 0.99  # A shorter memory follows runs of one class, and a longer one lags behind the other corrections
 PRIOR_IMAGES = 8  # an offset counts in half once so many images are behind it
 PRIOR_IMAGES_A_CLASS = 2  # and so many more if the shares are unknown: few images say little about many classes
-# With unknown shares, the correction fades in as this share of the logits' mean square is variance, and not offset.
-BEGINS, COMPLETE = 0.6, 0.8
 
 
 class Recentring(Correction):
     """The offset is the stream's mean feature, less the mean that clean images would have under its class shares.
 
-    If those are not given, they are taken to be even. A stream that one class fills has a large offset too, but its
-    logits then vary little. So the offset is taken away only while it is small beside their variance.
+    If those are not given they are taken to be even, and the offset counts only as far as the answers bear that out.
 
     An expert keeps `mean`, its images' mean feature; `square`, their logits' mean square; and the `bias` to take away.
     """
@@ -71,8 +68,8 @@ class Recentring(Correction):
     def calibrate(self, measured: Tensors, black_and_white: Tensor) -> Tensors:
         features, logits = measured["features"], measured["logits"]
         directions, probabilities = self.directions(self.network.device).cpu(), logits.softmax(1)
-        source = class_means.fit(features, probabilities, directions)
-        class_free = features - probabilities @ class_means.class_means(source, directions)
+        source = class_shares.fit(features, probabilities, directions)
+        class_free = features - probabilities @ class_shares.class_means(source, directions)
         # Where a model that sees nothing should land: the features near the clean mean at which all classes tie.
         neutral = features.mean(0) - torch.linalg.pinv(directions, rtol=0.01) @ (logits.mean(0) - logits.mean())
         return source | {
@@ -83,10 +80,10 @@ class Recentring(Correction):
 
     def source_shapes(self) -> Shapes:
         width = self.network.head.width
-        return {**class_means.shapes(width), "mean": (width,), "neutral": (width,), "within": ()}
+        return {**class_shares.shapes(width), "mean": (width,), "neutral": (width,), "within": ()}
 
     def accepts(self, source: Tensors, state: Tensors) -> bool:
-        return class_means.accepts(source, len(self.task.classes))
+        return class_shares.accepts(source, len(self.task.classes))
 
     def start(self, source: Tensors) -> Tensors:
         return {**dict.fromkeys(("mean", "bias"), torch.zeros_like(source["mean"])), "square": 0 * source["within"]}
@@ -98,9 +95,9 @@ class Recentring(Correction):
         square = track(state["square"], update.earlier, (features @ directions.T).square().sum(1), MOMENTUM)
         variance = (square - (directions @ mean).square().sum()).clamp_min(1e-12)
 
-        given = class_means.given_shares(self.settings.class_shares, mean)
+        given = class_shares.given_shares(self.settings.class_shares, mean)
         shares = mean.new_full((len(directions),), 1 / len(directions)) if given is None else given
-        means = class_means.class_means(source, directions)
+        means = class_shares.class_means(source, directions)
         centre = shares @ means
         # A shift shrinks what the logits say of the class, and the clean mean is shrunk alike.
         expected = source["within"] + self._variance(means - centre, shares, directions)
@@ -108,8 +105,7 @@ class Recentring(Correction):
 
         images, prior = min(images, round(1 / (1 - MOMENTUM))), PRIOR_IMAGES
         if given is None:
-            varied = variance / (variance + (directions @ offset).square().sum())
-            offset = offset * ((varied - BEGINS) / (COMPLETE - BEGINS)).clamp(0, 1)
+            offset = offset * update.evenness
             prior += PRIOR_IMAGES_A_CLASS * len(directions)
         return {"mean": mean, "square": square, "bias": offset * images / (images + prior)}
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..corrections.base import Correction, Shapes, Tensors
+from ..corrections.class_shares import ANSWERS
 from ..engine import Engine
 from ..frames import SIDE
 from ..method import cfa, sketch
@@ -105,6 +106,7 @@ def encode(
         for name, own in expert.state.items():
             for key, tensor in own.items():
                 (resume if key in engine.corrections[name].resume_only else tensors)[f"{prefix}.{name}.{key}"] = tensor
+        resume[f"{prefix}.answers"] = expert.answers
         resume |= _under(f"health.{expert_id}", {name: health.pop(name) for name in _EVIDENCE})
         summary = expert.summary(expert_id, {})
         records.append(
@@ -298,7 +300,8 @@ def _resume(state: State, shelf: _Shelf, manifest: Manifest, engine: Engine) -> 
         }
         prefix, kept = f"experts.{expert_id}", expert.state.items()
         resumed = {name: shelf.take_state(prefix, engine.corrections[name], own, True) for name, own in kept}
-        experts[expert_id] = replace(expert, state=resumed, health=replace(expert.health, **evidence))
+        served = shelf.take_rows(f"{prefix}.answers", expert.answers, ANSWERS)
+        experts[expert_id] = replace(expert, state=resumed, answers=served, health=replace(expert.health, **evidence))
     contexts = {name: shelf.take(f"contexts.{index}", None) for index, name in enumerate(manifest.streams)}
     aggregator = cfa.aggregator(engine.settings)
     for name, context in contexts.items():

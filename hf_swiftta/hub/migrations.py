@@ -149,6 +149,7 @@ def _tensors_2(own: Tensors, data: Stored, engine: Engine) -> None:
             _renamed(own, prefix, {name: f"balanced_norm.{name}" for name in ("total", "weights", "shared")})
         if "norm_statistics" in held:
             own[f"{prefix}norm_statistics.offset"] = _statistics_2(own, prefix, data) * _used_2(expert, engine)
+            own[f"{prefix}norm_statistics.evenness"] = torch.ones(())
         if "recentring" in held:
             state = _recentring_2(own.pop(f"{prefix}offset"), expert, engine)
             own |= {f"{prefix}recentring.{name}": tensor for name, tensor in state.items()}
@@ -234,6 +235,7 @@ def _resume_2(own: Tensors, data: Stored, engine: Engine) -> None:
         prefix, held = f"experts.{expert['id']}.", _updates(data, expert)
         answers = own.get(f"standing.{expert['id']}.answers", Health().answers)
         kept |= {f"health.{expert['id']}.pairs": Health().pairs, f"health.{expert['id']}.answers": answers}
+        kept[f"{prefix}answers"] = answers
         for name in ("slots", "owners", "idle") if "balanced_norm" in held else ():
             used = _used_2(expert, engine).repeat(2) if name == "slots" else 1
             kept[f"{prefix}balanced_norm.{name}"] = own[prefix + name] * used

@@ -76,6 +76,7 @@ class Expert:
     pinned: bool = False
     merged: tuple[int, ...] = ()
     health: Health = field(default_factory=Health)
+    answers: Tensor = field(default_factory=lambda: torch.zeros(0))  # to the last images that it has learnt from
     sketch: Tensor = field(default_factory=sketches.empty)  # of the images that it has learnt from
 
     def on(self, device: torch.device) -> Expert:

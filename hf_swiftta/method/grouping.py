@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..tasks.digest import SEVERAL
+from ..tasks.digest import agreement
 
 GROUP_SIZES = (16, 8)  # a strong shift is plain from 8 samples; a faint one needs 16
 SELECTION_BIAS = 5  # groups are picked for being alike, which flatters the small ones most
@@ -83,9 +83,7 @@ class Criterion:
 
         Content can take a group as far as it takes one image, if the group is all of one class or of one view.
         """
-        size, agreeing = len(answers), (answers[:, None] == answers) & (answers != SEVERAL)
-        one_class = max(0, int(agreeing.sum()) - size) / (size * (size - 1))
-        content = self.radius * max(one_class, 1 - spread / ONE_VIEW)
+        size, content = len(answers), self.radius * max(agreement(answers), 1 - spread / ONE_VIEW)
         from_source = torch.minimum(centre.square().sum(), others.square().sum(1))
         distances = (others - centre).square().sum(1) - SAME_DIRECTION * from_source - spread * uncertainty
         return bool((distances > content + self.separation * (1 + SELECTION_BIAS / size) * max(1, spread)).all())

@@ -23,6 +23,14 @@ def digest(logits: Tensor) -> Tensor:
     return torch.cat([sketch, scores.mean(1, keepdim=True), answers[:, None]], dim=1)
 
 
+def agreement(answers: Tensor) -> float:
+    """The chance that two of the images got the same class. With fewer than two, they may be all of one."""
+    if (count := len(answers)) < 2:
+        return 1.0
+    sizes = answers[answers != SEVERAL].unique(return_counts=True)[1]
+    return int((sizes * (sizes - 1)).sum()) / (count * (count - 1))
+
+
 def commonest(answers: Tensor) -> tuple[int, float]:
     """The commonest answer, and its share."""
     answer = answers.mode().values

@@ -1,13 +1,27 @@
-"""What clean features would be like under other class shares. Alignment and re-centring both aim at that."""
+"""The bet on a stream's class shares.
+
+Late features show the class as much as the domain. To pull their mean towards the calibration's is right only if both
+have the same class shares, and otherwise erases the common class. So corrections aim at the clean class means under
+the stream's own shares, and where those are unknown they act only as far as the stream looks evenly mixed.
+"""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from ..tasks.digest import agreement
 from .base import Shapes, Tensors
 
 FEWEST_IMAGES = 3  # of a class, for its own mean to be measured. For the others, the head's weights stand in
+ANSWERS = 128  # of an expert, which show how its classes are mixed
+LOPSIDED = 0.2  # two answers agree so much more often than on an even stream, if about half of them are one class
+
+
+def evenness(answers: Tensor, classes: int, given: list[float] | None) -> float:
+    """From 0, if one class may well fill the stream, to 1. It goes by the `given` shares, or else by the answers."""
+    same = agreement(answers) if given is None else sum((share / sum(given)) ** 2 for share in given)
+    return min(1.0, max(0.0, 2 - 2 * (same - 1 / classes) / (1 - 1 / classes) / LOPSIDED))
 
 
 def fit(features: Tensor, probabilities: Tensor, directions: Tensor) -> dict[str, Tensor]:
