@@ -148,7 +148,9 @@ def _updated(
     """The experts that served something new, once each correction that was `due` has been updated with it."""
     if not rows:
         return {}
-    experts = {i: _with_answers(bank.experts[i].on(tables.device), seen.digests[own, ANSWER]) for i, own in rows.items()}
+    experts = {
+        i: _with_answers(bank.experts[i].on(tables.device), seen.digests[own, ANSWER]) for i, own in rows.items()
+    }
     evenness = {i: _evenness(tables.engine, expert) for i, expert in experts.items()}
     answers, updates = seen.digests[:, ANSWER].long().tolist(), dict[tuple[int, Correction], Update]()
     with torch.enable_grad():
