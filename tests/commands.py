@@ -1,11 +1,14 @@
 """What the tests of the command and of the recipes share."""
 
 import csv
+import multiprocessing
 import os
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
 
 import av
+import torch
 from tiny import pictures
 
 from hf_swiftta import SwiTTAWrapper
@@ -16,6 +19,26 @@ ALARM = "It gives one answer, <script>, to everything."
 
 def swiftta(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def started(function, *arguments, **variables):
+    """A process that calls a function. It is forked from one that has imported torch, which saves seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hf_swiftta.cli.main", "transformers.models.segformer.modeling_segformer"])
+    process = context.Process(target=_call, args=(function, arguments, variables), daemon=True)
+    process.start()
+    return process
+
+
+def _call(function, arguments, variables):
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    sys.exit(function(*arguments))
+
+
+def status(process):
+    process.join(300)
+    return process.exitcode
 
 
 def rows(folder):

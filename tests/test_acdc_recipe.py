@@ -2,19 +2,17 @@
 
 import json
 import shutil
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 import transformers
+from cameras import until
+from commands import started, status
 from hub_stand_in import Hub, client_environment
 from PIL import Image, ImageOps
 from tiny import (
     ROOT,
     clean,
-    environment,
     needs_segformer_processor,
     noisy,
     pattern,
@@ -98,12 +96,10 @@ def test_acdc_leaves_tables_pictures_and_a_bank(reference):
 
 
 def test_a_killed_run_resumes_to_the_same_results(roads, reference, tmp_path):
-    command = [sys.executable, ROOT / "recipes" / "acdc.py", *flags(roads, tmp_path), "--save-every", 0]
-    with subprocess.Popen(list(map(str, command)), env=environment(), stderr=subprocess.DEVNULL) as process:
-        while not any(tmp_path.glob("jobs/swiftta-????????????/state-[234]?")):
-            assert process.poll() is None
-            time.sleep(0.005)
-        process.kill()
+    process = started(recipe, "acdc.py", *flags(roads, tmp_path), "--save-every", 0)
+    until(lambda: any(tmp_path.glob("jobs/swiftta-????????????/state-[234]?")))
+    process.kill()
+    assert status(process) < 0
     (finished,) = tmp_path.glob("jobs/tent-*/tally.safetensors")
     written = finished.stat().st_mtime_ns
     assert not (tmp_path / "results.json").exists()

@@ -114,7 +114,7 @@ def test_tent_takes_one_adam_step_on_the_norms_entropy():
 def test_cotta_gates_each_pixel_and_learns_from_hard_labels(centile):
     source, x = base("segformer").eval(), noisy(1, size=(64, 64))
     own = source(x).logits.softmax(1)
-    confidence = float(own.amax(1).quantile(centile)) if centile else 0.0
+    confidence = float(own.detach().amax(1).quantile(centile)) if centile else 0.0
     method = CoTTA(copy.deepcopy(source), 0, 0.01, teacher_momentum=0.9, restore=0.0, confidence=confidence)
     resized = torch.nn.functional.interpolate
     views = [resized(x, scale_factor=scale, mode="bilinear") for scale in SCALES]

@@ -2,14 +2,13 @@
 
 import json
 import re
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 import torch
-from tiny import ROOT, clean, environment, pattern, picture_folder, pictures, recipe, saved_base, two_processes
+from cameras import until
+from commands import started, status
+from tiny import ROOT, clean, pattern, picture_folder, pictures, recipe, saved_base, two_processes
 
 from benchmark.costs import stream_costs
 from benchmark.datasets import corpus
@@ -97,12 +96,11 @@ def test_two_processes_give_the_results_of_one(root, reference, tmp_path):
 
 
 def test_a_killed_run_resumes_and_redoes_no_finished_job(root, reference, tmp_path):
-    command = [sys.executable, ROOT / "recipes" / "imagenet_c.py", *flags(root, tmp_path)]
-    with subprocess.Popen(list(map(str, command)), env=environment(), stderr=subprocess.DEVNULL) as process:
-        while len(finished := list(tmp_path.glob("jobs/[rt]*/trace.safetensors"))) < 3:
-            assert process.poll() is None
-            time.sleep(0.005)
-        process.kill()
+    process = started(recipe, "imagenet_c.py", *flags(root, tmp_path))
+    until(lambda: len(list(tmp_path.glob("jobs/[rt]*/trace.safetensors"))) >= 3)
+    process.kill()
+    assert status(process) < 0
+    finished = list(tmp_path.glob("jobs/[rt]*/trace.safetensors"))
     written = [path.stat().st_mtime_ns for path in finished]
     assert not (tmp_path / "results.json").exists()
     recipe("imagenet_c.py", *flags(root, tmp_path), "--resume")

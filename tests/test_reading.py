@@ -14,7 +14,7 @@ import pytest
 import tifffile
 import torch
 import transformers
-from cameras import film, grey, level
+from cameras import Server, film, grey, level, rtsp
 from PIL import Image
 from tiny import base, calibrated, clean, picture_folder, pictures, processor, snapshot
 
@@ -81,7 +81,6 @@ def test_every_form_of_an_image_gives_the_processors_pixels(form):
         (PHOTO * 1e6, "no known range"),
         (b"", "empty"),
         (b"not a picture", "neither an image nor a video"),
-        ("rtsp://admin:secret@camera/1", "^rtsp://camera/1 is a URL"),
     ],
 )
 def test_what_is_no_image_is_named_and_changes_nothing(learnt, source, message):
@@ -89,6 +88,11 @@ def test_what_is_no_image_is_named_and_changes_nothing(learnt, source, message):
     with pytest.raises(ValueError, match=message):
         learnt.predict([*pictures(clean(20)), source])
     assert snapshot(learnt) == before
+
+
+def test_a_url_is_no_image(vit):
+    with Server(rtsp) as server, pytest.raises(ValueError, match=r"^rtsp://127.0.0.1:\d+/1 is a URL"):
+        vit.predict([server.url("1", "rtsp")])
 
 
 @pytest.mark.parametrize("bands", [1, 2, 4, 6])

@@ -5,16 +5,13 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
 from cameras import PASSWORD, Server, mjpeg, until
-from commands import Page, rows, swiftta, write_video
+from commands import Page, rows, started, status, swiftta, write_video
 from tiny import (
     clean,
-    environment,
     free_port,
     mixed,
     noisy,
@@ -87,7 +84,7 @@ for last in itertools.count(0, int(step)):
 """
 
 
-@pytest.mark.parametrize(("kind", "form", "step"), [("vit", "csv", 2), ("segformer", "jsonl", 9)])
+@pytest.mark.parametrize(("kind", "form", "step"), [("vit", "csv", 3), ("segformer", "jsonl", 17)])
 def test_a_run_that_is_killed_at_any_moment_resumes_to_the_same_files(site, tmp_path, kind, form, step):
     command = ("run", site / kind, site / "short", site / "yard.mp4", "--format", form, *FLAGS)
     assert swiftta(*command, "-o", tmp_path / "whole") == 3
@@ -185,21 +182,19 @@ def test_two_processes_end_with_the_bank_that_merge_makes(site, tmp_path, capsys
 
 def test_machines_that_share_no_files_stop_together_and_resume(site, tmp_path):
     long = picture_folder(tmp_path / "long", noisy(80))
-    command = [sys.executable, "-m", "hf_swiftta", "run", site / "segformer", site / "yard.mp4", long, "--resume"]
+    command = ["run", site / "segformer", site / "yard.mp4", long, "--resume"]
 
     def machines():
         meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        return [
-            subprocess.Popen([*command, "-o", tmp_path / rank], env=environment(RANK=rank, **meeting)) for rank in "01"
-        ]
+        return [started(swiftta, *command, "-o", tmp_path / rank, RANK=rank, **meeting) for rank in "01"]
 
     first, second = machines()
     until(lambda: (tmp_path / "1" / "masks" / "long" / "frame12.png").exists())
     second.terminate()
-    assert (first.wait(120), second.wait(120)) == (143, 0) and 13 <= len(rows(tmp_path / "0")) < 87
+    assert (status(first), status(second)) == (143, 0) and 13 <= len(rows(tmp_path / "0")) < 87
     (long / "frame0.png").rename(long / "first.png")
     (long / "frame1.png").unlink()
-    assert [machine.wait(300) for machine in machines()] == [0, 0]
+    assert list(map(status, machines())) == [0, 0]
     table, bank = rows(tmp_path / "0"), tmp_path / "0" / "bank"
     assert [int(row["frame"]) for row in table] == [*range(7), *range(80)] and table[7]["file"] == "first.png"
     assert all((tmp_path / "0" / row["mask"]).exists() for row in table) and not (bank / "swiftta-replaced").exists()

@@ -85,7 +85,7 @@ def test_one_command_gives_a_row_a_stream(root, tmp_path, capsys):
 
     # With every correction off, ours is the unadapted model, whose features now come from the cache.
     off = [f"{field}=false" for field in ("exposure", "recentre", "equaliser", "norm_statistics", "layer_norms")]
-    (idle,) = run("--streams", "*/dark", "--mixes", "even", "--set", *off, "cfa=off").values()
+    idle = run("--streams", "signs/dark", "--mixes", "even", "--set", *off, "cfa=off")["signs/dark", "even"]
     assert idle["errors"]["ours"] == idle["errors"]["unadapted"] == rows["signs/dark", "even"]["errors"]["unadapted"]
     (told,) = run("--streams", "signs/dark/two", "--mixes", "one class", "--given-shares").values()
     assert told["errors"]["unadapted"] == rows["signs/dark/two", "one class"]["errors"]["unadapted"]
