@@ -73,7 +73,9 @@ def test_a_run_tells_of_withdrawn_experts_and_alarms(banks, frames, tmp_path, ca
 def test_the_report_says_that_a_sound_expert_has_closed_some_of_its_gap(kind, tmp_path):
     source, frames = picture_folder(tmp_path / "clean", clean(100)), picture_folder(tmp_path / "frames", tinted(112))
     model = saved_base(tmp_path / "model", kind)
-    assert swiftta("run", model, frames, "--calibrate", source, "-o", tmp_path / "out") == 0
+    assert (
+        swiftta("run", model, frames, "--calibrate", source, "--set", "class_shares=even", "-o", tmp_path / "out") == 0
+    )
     text = Page(tmp_path / "out" / "report.html").text
     assert "It has closed" in text and "has grown" not in text
 

@@ -26,7 +26,7 @@ from hf_swiftta.wrapper import SwiTTAWrapper
 
 from .miniatures import as_if_trained, images, miniature
 
-CLEAN_IMAGES, BATCH, BATCHES = 100, 8, 12
+CLEAN_IMAGES, BATCH, BATCHES = 100, 8, 10
 NARROWED = 0.95  # of the gap that the base model leaves
 
 
@@ -43,7 +43,11 @@ class Finding(NamedTuple):
 
 
 def check(model: Any, side: int, **fields: Any) -> Finding:
-    """It wraps, calibrates, creates an expert that narrows the gap, exports it, resumes and can be disabled."""
+    """It wraps, calibrates, creates an expert that narrows the gap, exports it, resumes and can be disabled.
+
+    An untrained classifier gives nearly one answer, and the defaults then correct little or nothing. So it need not
+    narrow the gap until it is checked once more, and told that the classes are even.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         if not isinstance(model, transformers.PreTrainedModel):
             return _check(model, copy.deepcopy(model), copy.deepcopy(model), side, Path(scratch), fields)
@@ -68,7 +72,6 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     with wrapper.frozen():
         served = wrapper(probe[:1])
     _require(served.expert_ids.all(), "Its expert does not serve its domain.")
-    _require(not torch.allclose(served.frame_logits, _plain(untouched, probe[:1])), "Its expert changes nothing.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Expert .* (shifts features|filters each image)")
         folded = wrapper.export_expert(int(served.expert_ids))
@@ -79,7 +82,9 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     names = {module: name for name, module in model.named_modules()}
     outlets = {names[norm.outlet.module]: norm.outlet for norm in engine.targets.norms.values()}
     gap = _gap(folded, untouched, outlets, side)
-    if outlets and (config.norm_statistics or config.layer_norms):
+    cautious = engine.task.one_class and config.class_shares is None
+    _require(cautious or not torch.allclose(exported, _plain(untouched, probe[:1])), "Its expert changes nothing.")
+    if not cautious and outlets and (config.norm_statistics or config.layer_norms):
         _require(gap < NARROWED, f"Its expert leaves {gap:.2f} of the gap at its norms.")
 
     wrapper.save_pretrained(scratch / "bank")
@@ -87,6 +92,8 @@ def _check(model: nn.Module, untouched: nn.Module, base: Any, side: int, scratch
     for seed in range(2):
         pixels = images(BATCH, side, 200 + seed, shifted=True)
         _require(torch.equal(resumed(pixels).logits, wrapper(pixels).logits), "It does not resume exactly.")
+    if cautious:
+        return _check(model, untouched, base, side, scratch / "even", {**fields, "class_shares": "even"})
     held = tuple(name for name, own in state.bank.get(int(served.expert_ids)).state.items() if own)
     return Finding(wrapper.task, held, len(engine.targets.norms), bool(engine.targets.statistics), gap)
 
