@@ -61,6 +61,8 @@ def resolve(config: SwiTTAConfig, task: Task, targets: Targets, saved: Settings 
         given["class_shares"] = _listed(config.class_shares, task.classes)
     impossible = {name: off for name, off, _ in _impossible(task, targets)}
     preset = _preset(config.preset, task, targets) | impossible
+    if config.class_shares is not None and targets.norms and not targets.statistics:
+        preset["layer_norms"] = True  # With known shares, it is safe to align the features that the head reads.
     blocks = given.get("align_blocks", "align_blocks" not in impossible and not given.get("class_term"))
     if config.preset == "paper" and blocks:
         preset |= _PAPER_BLOCKS

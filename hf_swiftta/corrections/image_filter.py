@@ -15,69 +15,63 @@ from ..models.edits import Edit, Pixels
 from ..models.targets import Targets
 from ..numerics import full_precision
 from ..padding import pasted, windows
-from ..statistics import track
 from ..tasks.base import Batch, Task
-from .base import Correction, Reader, Shapes, Tensors, Update
-from .spectrum import PRIOR_IMAGES, STRENGTH
+from .base import Reader, Shapes, Tensors
+from .spectrum import Spectrum
 
 SIDE = 16  # of the patches whose spectrum is measured, and how far the filter reaches each way
 MOST_GAIN = 6
 
 
-class ImageFilter(Correction):
-    """An expert keeps `offset`, (C, SIDE, SIDE): its images' mean spectrum, less the source's."""
+class ImageFilter(Spectrum):
+    """The same gains, measured and updated alike. Only how they are applied differs."""
 
     name = "image_filter"
-    acts_on_pixels = True
 
     @classmethod
     def fits(cls, task: Task, targets: Targets) -> bool:
         return task.network.findings.form.boxes
 
     @property
-    def enabled(self) -> bool:
-        return self.settings.equaliser
+    def dct(self) -> PatchDCT:
+        return PatchDCT(self.network.channels, SIDE, SIDE)
 
     def observe(self, taps: Taps, inputs: Batch) -> Reader:
-        pixels = inputs["pixel_values"]
-        dct = PatchDCT(pixels.shape[1], SIDE, SIDE)
-        return lambda _: {"spectrum": spectrum(dct(pixels)).reshape(len(pixels), -1, SIDE, SIDE)}
+        return lambda _: {"spectrum": spectrum(self.dct(inputs["pixel_values"]))}
 
     def calibrate(self, measured: Tensors, black_and_white: Tensor) -> Tensors:
         return {"spectrum": measured["spectrum"].mean(0), "limits": torch.stack(black_and_white.aminmax(dim=0))}
 
     def source_shapes(self) -> Shapes:
-        return {"spectrum": (self.network.channels, SIDE, SIDE), "limits": (2, self.network.channels)}
+        return {**super().source_shapes(), "limits": (2, self.network.channels)}
 
     def start(self, source: Tensors) -> Tensors:
-        return {"offset": torch.zeros_like(source["spectrum"])}
+        return {"log_gain": super().start(source)["log_gain"]}
 
-    def update(self, source: Tensors, state: Tensors, update: Update) -> Tensors:
-        offsets = update.measured["spectrum"] - source["spectrum"]
-        return {"offset": track(state["offset"], update.earlier + PRIOR_IMAGES, offsets, self.settings.router_momentum)}
+    def parameters(self, source: Tensors, state: Tensors) -> Tensors:
+        return {"gains": state["log_gain"].exp().clamp(max=MOST_GAIN).unflatten(1, (SIDE, SIDE))}
 
     def apply(self, taps: Taps, source: Tensors, rows: Tensors, inputs: Batch) -> Batch:
         """Padding is neither read nor changed."""
         pixels, parts = inputs["pixel_values"], []
         for window in windows(inputs):
-            own, offset = pixels[window], rows["offset"][window[0]]
-            wanted = (offset != 0).flatten(1).any(1)[:, None, None, None]
-            parts.append((window, torch.where(wanted, filtered(offset, source["limits"], own), own)))
+            own, gains = pixels[window], rows["gains"][window[0]]
+            wanted = (gains != 1).flatten(1).any(1)[:, None, None, None]
+            parts.append((window, torch.where(wanted, filtered(gains, source["limits"], own), own)))
         return {**inputs, "pixel_values": self.network.laid_out(pasted(pixels, parts), rows["adapted"])}
 
     def fold(self, source: Tensors, state: Tensors) -> list[Edit]:
-        change = partial(filtered, state["offset"], source["limits"])
-        return [Pixels(change, "filters each image first", "equaliser")] if state["offset"].any() else []
+        change = partial(filtered, self.parameters(source, state)["gains"], source["limits"])
+        return [Pixels(change, "filters each image first", "equaliser")] if state["log_gain"].any() else []
 
 
-def filtered(offset: Tensor, limits: Tensor, pixels: Tensor) -> Tensor:
+def filtered(gains: Tensor, limits: Tensor, pixels: Tensor) -> Tensor:
     """Convolve each colour axis with the even kernel that has the wanted gain at each of a patch's frequencies.
 
     (images, C, H, W) to the same. An image keeps its mean colour and its contrast: in fog, more does harm.
     """
     with full_precision(pixels):
-        offset, planes = offset.to(pixels.device), recoloured(pixels.float())
-        gains = (STRENGTH * 0.5 * (offset[..., :1, :1, :1] - offset)).exp().clamp(max=MOST_GAIN)
+        gains, planes = gains.to(pixels.device), recoloured(pixels.float())
         sharpened = (_by_dct if traced(pixels) else _by_fft)(planes, gains)
         lost = planes.mean((2, 3), keepdim=True) - sharpened.mean((2, 3), keepdim=True)
         low, high = limits.to(pixels.device)[..., None, None]

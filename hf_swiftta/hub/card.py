@@ -76,7 +76,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], escape: Calla
 
 
 def expert_table(manifest: Manifest) -> tuple[list[str], list[list[object]]]:
-    header = ["Expert", "Name", "Images", "Steps", "First gap", "Gap now", "State", "Rollbacks"]
+    header = ["Expert", "Name", "Images", "Steps", "First gap", "Gap now", "State", "Restarts"]
     return header, [
         [
             *(expert.id, expert.name or "", expert.images, expert.steps),

@@ -7,6 +7,7 @@ what no one has checked yet. The numbers here are those that the earlier release
 from __future__ import annotations
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -134,13 +135,17 @@ def _renamed(own: Tensors, prefix: str, names: dict[str, str | None]) -> None:
 
 
 def _tensors_2(own: Tensors, data: Stored, engine: Engine) -> None:
+    profile = own.get("source.profile", torch.zeros(0))
     _source_2(own, data, engine)
     for expert in data["experts"]:
         prefix, held = f"experts.{expert['id']}.", _updates(data, expert)
-        names = {"marks": "sketch", "equaliser": "spectrum.offset", "spectrum": "image_filter.offset"}
-        _renamed(own, prefix, {**names, "layer_norms": "norm_deltas.values", "prompts": "prompts.values"})
+        _renamed(own, prefix, {"marks": "sketch", "layer_norms": "norm_deltas.values", "prompts": "prompts.values"})
+        if "spectrum" in held:
+            state = _spectrum_2(profile, own.pop(f"{prefix}equaliser"), engine.network.channels)
+            own |= {f"{prefix}spectrum.{name}": tensor for name, tensor in state.items()}
         if "image_filter" in held:
-            own.setdefault(f"{prefix}image_filter.offset", torch.zeros_like(own["source.image_filter.spectrum"]))
+            offset = own.pop(f"{prefix}spectrum", torch.zeros(engine.network.channels, 16, 16)).flatten(1)
+            own[f"{prefix}image_filter.log_gain"] = (offset[0, 0] - offset) / 4
         if "balanced_norm" in held:
             own.setdefault(f"{prefix}shared", torch.zeros(len(own[f"{prefix}total"]) + 1))
             used = _used_2(expert, engine).repeat(2)
@@ -162,7 +167,10 @@ def _source_2(own: Tensors, data: Stored, engine: Engine) -> None:
         own.setdefault("source.exposure.peak", torch.zeros(()))
         own["source.black_and_white"] = torch.stack([own["source.exposure.black"], own["source.exposure.white"]])
         limits = torch.stack(own["source.black_and_white"].aminmax(dim=0))
-    own |= {"source.image_filter.limits": limits} if "source.spectrum" in own else {}
+    if "source.spectrum" in own:
+        own |= {"source.image_filter.limits": limits, "source.spectrum": own["source.spectrum"].flatten()}
+    if "source.profile" in own:  # a spectrum, then the mean and the mean square of each colour's flat coefficient
+        own["source.profile"] = own["source.profile"][: -2 * channels]
     if _has_batch_norm(data):
         own["source.balanced_norm.clean"] = zeros = torch.zeros(2, sum(width for _, width in data["layout"]))
         own.setdefault("source.clean", zeros)
@@ -174,7 +182,7 @@ def _source_2(own: Tensors, data: Stored, engine: Engine) -> None:
         own |= {f"source.alignment.{name}": tensor for name, tensor in known.items()}
     names: dict[str, str | None] = {
         "spectrum": "image_filter.spectrum",
-        "profile": "spectrum.profile",
+        "profile": "spectrum.spectrum",
         "clean": "norm_statistics.clean",
         "norm_deviation": "norm_deltas.deviation",
         "token_mean": "prompts.mean",
@@ -192,6 +200,16 @@ def _source_2(own: Tensors, data: Stored, engine: Engine) -> None:
     if "source.alignment.plain_mean" in own:  # Format 1 did not measure the blocks. Zeros stand for that.
         for name, shape in corrections["alignment"].source_shapes().items():
             own.setdefault(f"source.alignment.{name}", torch.zeros([length or 0 for length in shape]))
+
+
+def _spectrum_2(profile: Tensor, offset: Tensor, channels: int) -> Tensors:
+    """The filter that format 2 worked out, which also restored contrast and mean colour."""
+    lost, tones = -offset[: -2 * channels] / 2, torch.stack([profile, profile + offset])[:, -2 * channels :]
+    means, squares = tones.chunk(2, dim=1)
+    clean, own = (squares - means.square()).clamp_min(5e-6).sqrt()
+    log_gain = ((lost[0] + lost) / 2).view(channels, -1).clamp(max=math.log(32))
+    log_gain[:, 0] = torch.minimum(log_gain[:, 0], (clean / own).log())
+    return {"log_gain": log_gain, "tone": means[0] - log_gain[:, 0].exp() * means[1]}
 
 
 def _no_classes(features: int) -> Tensors:

@@ -56,6 +56,8 @@ def for_bank(package: Package, config: SwiTTAConfig | None, fields: Mapping[str,
             )
         else:
             config = SwiTTAConfig()
+    if fields.get("class_shares") is not None and config is None:
+        fields.setdefault("layer_norms", None)  # whose default follows the shares
     config = changed(saved if config is None else config, fields)
     kept = list(OVERRIDES)
     # A preset's choice of features gives way to what the experts learnt on, and to what the calibration measured.
