@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
 import tomllib
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -29,7 +30,13 @@ from hf_swiftta.hub.disk import write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent
 #: The recipes that write a results.json, and what more each is given. What the others print is kept.
-WRITERS = {"imagenet_c.py": ["--jobs", "outputs/jobs"], "acdc.py": [], "real.py": [], "detection.py": []}
+WRITERS = {
+    "imagenet_c.py": ["--jobs", "outputs/jobs"],
+    "acdc.py": [],
+    "real.py": [],
+    "detection.py": [],
+    "suite.py": [],
+}
 PLACES = ("output", "cache", "jobs")  # flags that say nothing of a result
 START, END = "<!-- Written by recipes/results.py from results/pages/{} -->\n", "<!-- End of the written part -->\n"
 
@@ -59,13 +66,26 @@ def finished(root: Path) -> dict[str, dict[str, Any]]:
     return {name: result for name, result in found.items() if result["command"] == listed[name]}
 
 
+def parts(command: str) -> tuple[dict[str, str], list[str]]:
+    """The environment variables that a command starts with, and its other words."""
+    words = shlex.split(command)
+    variables = dict(word.split("=", 1) for word in takewhile(lambda word: "=" in word, words))
+    return variables, words[len(variables) :]
+
+
+def typed(command: str) -> str:
+    """As one would type it in a clone."""
+    recipe = parts(command)[1][0]
+    return command.replace(recipe, f"python recipes/{recipe}", 1)
+
+
 def measured(name: str, command: str, data: Path) -> dict[str, Any]:
     """Run in `data`, so that a result names the folders as the manual does."""
-    recipe, *flags = shlex.split(command)
+    variables, (recipe, *flags) = parts(command)
     call, output = [sys.executable, str(ROOT / "recipes" / recipe), *flags], Path("outputs", name)
     if recipe in WRITERS:
-        call += [*WRITERS[recipe], "--output", str(output), "--resume"]
-    done = subprocess.run(call, cwd=data, stdout=subprocess.PIPE, text=True)
+        call += [*WRITERS[recipe], "--output", str(output), *["--resume"] * (recipe != "suite.py")]
+    done = subprocess.run(call, cwd=data, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     if done.returncode:
         raise ValueError(f"The run {name} failed with status {done.returncode}. Finished runs are kept.")
@@ -103,8 +123,11 @@ def pages(root: Path) -> Iterator[tuple[Path, str]]:
     engine = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    engine.globals |= {"results": results}
-    engine.filters |= {"rows": rows, "one": one, "mean": fmean, "mean_errors": mean_errors}
+    engine.globals |= {
+        "results": results,
+        "released": [json.loads(p.read_bytes()) for p in root.glob("results/released/*.json")],
+    }
+    engine.filters |= {"rows": rows, "one": one, "mean": fmean, "mean_errors": mean_errors, "typed": typed}
     engine.filters["f"] = lambda value, digits=1: f"{value:.{digits}f}"
     for template in sorted(folder.glob("*.md")):
         page = root / template.name if template.name == "README.md" else root / "docs" / template.name
