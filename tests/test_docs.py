@@ -130,8 +130,8 @@ def test_the_web_service_learns_saves_and_reloads(desk, monkeypatch):
 def test_the_recipes_take_the_flags_that_the_pages_and_the_runs_give_them(monkeypatch):
     listed = [command for page in PAGES for command in commands(page, ("accelerate launch", "python recipes/"))]
     assert len(listed) > 5
-    runs = runpy.run_path(str(ROOT / "recipes" / "results.py"))["commands"](ROOT)
-    listed += [shlex.split(f"recipes/{run}") for run in runs.values()]
+    results = runpy.run_path(str(ROOT / "recipes" / "results.py"))
+    listed += [shlex.split(results["typed"](run)) for run in results["commands"](ROOT).values()]
     for command in listed:
         start = next(index for index, word in enumerate(command) if word.startswith("recipes/"))
         monkeypatch.setattr(sys, "argv", command[start:])
