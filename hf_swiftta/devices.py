@@ -33,6 +33,11 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
+def picked(tensor: Tensor, rows: list[int]) -> Tensor:
+    """`tensor[rows]`, for rising rows, without uploading the list and waiting for that."""
+    return tensor if len(rows) == len(tensor) else torch.stack([tensor[row] for row in rows])
+
+
 def fetched(*tensors: Tensor) -> list[Tensor]:
     """Tensors with one row an image, on the host in fp32. That is one transfer, and one wait for the device."""
     rows = [tensor.detach().float().reshape(len(tensor), tensor.shape[1:].numel()) for tensor in tensors]

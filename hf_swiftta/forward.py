@@ -20,6 +20,7 @@ from .hooks import Taps
 from .method.bank import Bank
 from .method.expert import Expert
 from .method.router import ROUTERS, SOURCE, place
+from .models.points import Point
 from .numerics import full_precision
 from .padding import pasted, windows
 from .source import Calibration
@@ -32,7 +33,7 @@ class Frames(NamedTuple):
 
     inputs: Batch
     thumbnails: Tensor
-    empty: Tensor  # such a frame stays with the base model, and leaves no trace
+    empty: Tensor  # such a frame stays with the base model, and nothing is learnt from it
     corrected: Tensor
 
 
@@ -49,7 +50,7 @@ class Pass:
 
     routed: Routed = field(init=False)
     outputs: Batch = field(init=False)
-    rows: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    parameters: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     readers: dict[str, Reader] = field(default_factory=dict)
 
 
@@ -82,27 +83,32 @@ class ExpertTable:
     def predict(self, frames: Frames, observed: Collection[str] = ()) -> Pass:
         """Route each image, and pass it through the model with its expert. The `observed` corrections watch."""
         engine, taps, done, inputs = self.engine, Taps(), Pass(), frames.inputs
-        point = None if "pixel_mask" in inputs else engine.route_point
-        pending = [True]
-
-        def route(hidden: Tensor) -> None:
-            if pending:  # a model may call a module twice
-                pending.clear()
-                done.routed = self.route(frames, engine.describer.describe(inputs["pixel_values"], hidden))
-                self._apply(taps, done.routed.served, inputs, observed, done)
-
-        if point is None:  # a pass of its own, which ends at the router's layer
-            done.routed = self.route(frames, torch.cat([engine.describer(own) for own in engine.task.alone(inputs)]))
-            inputs = self._apply(taps, done.routed.served, inputs, observed, done)
-        else:
-            point.tap(taps, route)
+        if engine.route_point is not None and "pixel_mask" not in inputs:
+            return self._routed_within_the_pass(engine.route_point, frames, observed)
+        # A pass of its own for the router, which ends at its layer.
+        done.routed = self.route(frames, torch.cat([engine.describer(own) for own in engine.task.alone(inputs)]))
+        inputs = self._apply(taps, done.routed.served, inputs, observed, done)
         with taps:
             done.outputs = engine.task.run(inputs)
-        if point is not None:
-            # That hook and `taps` refer to each other, and would hold tensors until they were collected.
-            del taps.before[point.module][0]
-            if pending:
-                raise engine.network.never_calls(point)
+        return done
+
+    def _routed_within_the_pass(self, point: Point, frames: Frames, observed: Collection[str]) -> Pass:
+        """A hook at the router's layer routes the images, and then hooks the later layers with their experts."""
+        engine, taps, done = self.engine, Taps(), Pass()
+        routed: list[Routed] = []
+
+        def route(hidden: Tensor) -> None:
+            if not routed:  # a model may call a module twice
+                routed.append(self.route(frames, engine.describer.describe(frames.inputs["pixel_values"], hidden)))
+                self._apply(taps, routed[0].served, frames.inputs, observed, done)
+
+        point.tap(taps, route)
+        with taps:
+            done.outputs = engine.task.run(frames.inputs)
+        del taps.before[point.module][0]  # That hook and `taps` refer to each other, and would hold tensors.
+        if not routed:
+            raise engine.network.never_calls(point)
+        done.routed = routed[0]
         return done
 
     def predict_with(self, rows: Tensor, inputs: Batch) -> Batch:
@@ -125,7 +131,8 @@ class ExpertTable:
         """Hook the pass with one row of parameters an image. So any mix of domains is one pass, forward and back."""
         for correction in self.corrections if self.parameters else ():
             name = correction.name
-            own = done.rows[name] = {key: part.index_select(0, rows) for key, part in self.parameters[name].items()}
+            own = {key: part.index_select(0, rows) for key, part in self.parameters[name].items()}
+            done.parameters[name] = own
             if name in observed:
                 done.readers[name] = correction.observe(taps, inputs)
                 for key in correction.trainable:

@@ -41,8 +41,12 @@ def absurd(pixels: Tensor) -> Tensor:
 
 def finite(batch: Tensor) -> Tensor:
     if bad := non_finite_rows(batch):
-        raise ValueError(
-            f"The model's features are NaN or infinite for images {bad}. "
-            "Check that the pixels are normalised, or use a wider dtype."
-        )
+        raise non_finite_error(bad)
     return batch
+
+
+def non_finite_error(images: list[int]) -> ValueError:
+    return ValueError(
+        f"The model's features are NaN or infinite for images {images}. "
+        "Check that the pixels are normalised, or use a wider dtype."
+    )

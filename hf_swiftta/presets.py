@@ -105,7 +105,7 @@ def unsuited(given: Fields, task: Task, targets: Targets) -> str | None:
 
 
 def _preset(name: str, task: Task, targets: Targets) -> dict[str, Any]:
-    """What differs from `Settings`, which holds the default for a classifier that learns deltas."""
+    """What differs from `Settings`, which holds the default for a classifier with LayerNorms."""
     paper = name == "paper"
     fields: dict[str, Any] = dict(_PAPER) if paper else {}
     if targets.statistics:
@@ -127,7 +127,11 @@ def _impossible(task: Task, targets: Targets) -> Iterator[tuple[str, Any, str]]:
     network, boxes = task.network, task.network.findings.form.boxes
     if targets.statistics:
         for name in (*["equaliser"] * (not boxes), "prompts", "entropy_weight", "class_term", "checkpointing"):
-            yield name, type(getattr(Settings, name))(), "a CNN's experts hold statistics and take no gradient"
+            yield (
+                name,
+                type(getattr(Settings, name))(),
+                "a CNN's experts hold statistics, filter no patches and take no gradient",
+            )
     if task.dense:
         yield "cfa", "off", f"CFA pools frames that share one class, and this model gives {task.answers}"
         yield "recentre", False, "it is for classifiers, whose head reads one vector an image"
@@ -158,8 +162,8 @@ def _idle(task: Task, targets: Targets, fields: Fields) -> Iterator[tuple[tuple[
         yield _OF_STATISTICS, "its experts hold no BatchNorm statistics"
     if not targets.norms:
         yield ("layer_norms", *_OF_GRADIENTS), "no gradient reaches a norm of it, as when it is quantised"
-    elif task.network.findings.form.boxes and not (targets.statistics or fields["layer_norms"]):
-        yield _OF_GRADIENTS, "a detector learns no deltas unless layer_norms=True"
+    elif not (targets.statistics or fields["layer_norms"] or fields["prompts"]):
+        yield _OF_GRADIENTS, "it learns no deltas unless layer_norms=True"
     if not task.one_class:
         yield _OF_CFA, "CFA needs one class an image"
     if task.network.findings.form.boxes:

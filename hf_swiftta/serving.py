@@ -71,7 +71,8 @@ class Server:
 
     def fork(self) -> Server:
         """One that starts where this one stands and learns apart from it. States are values, so nothing is copied."""
-        return Server(self.engine, Keeper(self.keeper.state, self.keeper.mode), self.processor)
+        engine, state = self.snapshot()
+        return Server(engine, Keeper(state, self.keeper.mode), self.processor)
 
     def snapshot(self) -> tuple[Engine, State]:
         with self.keeper.committing:
@@ -222,6 +223,8 @@ class Server:
                 routes += done.routes
                 seen += self._for_cfa(done)
                 bank = done.bank
+            if mode == "adapt" and keeper.state.bank is not start.bank:  # by this thread, which holds the lock
+                raise ValueError("The bank was changed while predict() read its images. Use predict_stream() for that.")
             results = self._commit(alone, routes, seen, streams, bank if mode == "adapt" else None)
         self._report(start.bank, bank)
         return results, alone, routes

@@ -81,7 +81,7 @@ class State:
 
 
 class Keeper:
-    """Holds the state and the mode. Readers never wait for a learner, and learners take turns."""
+    """Holds the state and the mode. Learners take turns, and readers wait only for a commit."""
 
     def __init__(self, state: State, mode: Mode) -> None:
         self.state, self.shared_mode = state, checked_mode(mode)

@@ -6,29 +6,25 @@ The host waits for the device twice: to learn which frames need their exposure c
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .corrections import class_shares
-from .corrections.base import Correction, Update
-from .devices import fetched
-from .engine import Engine
+from .devices import fetched, picked
 from .forward import ExpertTable, Frames, Pass, Tables
 from .media.scale import Screen
-from .method import health, sketch
+from .method import health
 from .method.bank import Bank
 from .method.expert import Expert
 from .method.router import SOURCE, Novelty, Sample
-from .numerics import finite, full_precision, peaks
+from .numerics import full_precision, non_finite_error, peaks
 from .outputs import Route
 from .tasks.base import Batch
 from .tasks.digest import ANSWER
-
-LOSS_SCALE = 256  # keeps fp16 gradients from underflowing; a power of two, so fp32 is not affected
+from .update import updated
 
 
 class Step(NamedTuple):
@@ -57,7 +53,7 @@ def step(tables: Tables, bank: Bank, inputs: Batch, screen: Screen | None, learn
     if learn and bank.experts and "pixel_mask" in inputs:
         return _padded_step(tables, bank, inputs, screen)
     frames = table.preprocess(inputs)
-    due = [c for c in table.corrections if learn and bank.is_due(c)]
+    due = [correction for correction in table.corrections if learn and bank.is_due(correction)]
     with torch.set_grad_enabled(any(correction.trainable for correction in due)):
         done = table.predict(frames, [correction.name for correction in due])
     sampled = bank.sampled_for_health(len(frames.empty)) if learn and engine.settings.guard else []
@@ -65,19 +61,25 @@ def step(tables: Tables, bank: Bank, inputs: Batch, screen: Screen | None, learn
     if learn and engine.settings.guard and (withdrawn := bank.without_overflow(seen.routes, seen.overflowed)):
         return step(tables, withdrawn, inputs, None, learn)
     answer = _answer(bank, done, seen)
-    if not learn:
-        return answer
+    return answer._replace(bank=_learn(tables, bank, done, seen, sampled)) if learn else answer
 
+
+def _learn(tables: Tables, bank: Bank, done: Pass, seen: Fetched, sampled: list[int]) -> Bank:
+    """The router takes in the frames, experts are updated with those that are new, and the check for harm watches."""
+    engine, calibration, answers = tables.engine, tables.calibration, seen.digests[:, ANSWER]
     with full_precision(done.routed.points):
-        samples = map(Sample, seen.points, seen.thumbnails, seen.digests[:, ANSWER])
-        routing = engine.router(tables.calibration).update(bank.domains, samples, bank.pinned)
-        used = zip(seen.routes, routing.novelty, strict=True)
-        rows = _rows_by_expert((route.expert_id if novelty else SOURCE for route, novelty in used), bank)
-        experts = {**bank.experts, **_updated(tables, bank, due, done, rows, seen)}
+        samples = map(Sample, seen.points, seen.thumbnails, answers)
+        routing = engine.router(calibration).update(bank.domains, samples, bank.pinned)
+        new = {image: seen.routes[image].expert_id for image, novelty in enumerate(routing.novelty) if novelty}
+        experts = {
+            **bank.experts,
+            **updated(tables, bank.experts, _by_expert(new, bank), done, answers, seen.thumbnails),
+        }
         if engine.settings.guard:
-            distinct = [novelty == Novelty.SCENE for novelty in routing.novelty]
-            experts |= _watched(experts, bank, seen, sampled, distinct, tables.calibration.answer)
-        return answer._replace(bank=bank.after(routing, experts, engine.calibrated(tables.calibration)))
+            scenes = {image for image, novelty in enumerate(routing.novelty) if novelty == Novelty.SCENE}
+            for i, images in _by_expert(dict(enumerate(route.domain for route in seen.routes)), bank).items():
+                experts[i] = _watched(experts[i], seen, images, scenes, sampled, calibration.answer)
+        return bank.after(routing, experts, engine.calibrated(calibration))
 
 
 def frozen_step(table: ExpertTable, bank: Bank, frames: Frames, done: Pass, screen: Screen) -> Step:
@@ -105,13 +107,13 @@ def _fetch(
     digests = task.digest(logits) if learn else nothing
     paired = digests.clone()
     if sampled:  # An expert's frame goes through the base model too, and a withdrawn expert's through that expert.
-        others = _picked(routed.domains - routed.served, sampled)
+        others = picked(torch.where(routed.served == SOURCE, routed.domains, SOURCE), sampled)
         with torch.no_grad():
-            second = table.predict_with(others, {name: _picked(own, sampled) for name, own in frames.inputs.items()})
+            second = table.predict_with(others, {name: picked(own, sampled) for name, own in frames.inputs.items()})
         for row, digest in zip(sampled, task.digest(second["logits"]).nan_to_num(0, 0, 0), strict=True):
             paired[row] = digest
     overflowed = ~(peaks(logits).isfinite() & peaks(routed.points).isfinite())
-    readings, domains, served, novel, *rest = fetched(
+    readings, domains, served, novel, overflowed, points, thumbnails, digests, paired, logits = fetched(
         *(screen.readings if screen else nothing, routed.domains, routed.served, routed.novel, overflowed),
         *(routed.points if learn else nothing, frames.thumbnails, digests, paired),
         logits if table.engine.settings.cfa != "off" else nothing,
@@ -119,123 +121,33 @@ def _fetch(
     if screen:
         screen.check(readings)
     ids, columns = bank.domains.ids, (served.long().tolist(), novel.bool().tolist(), domains.long().tolist())
-    return Fetched([Route(ids[row], new, ids[domain]) for row, new, domain in zip(*columns, strict=True)], *rest)
+    routes = [Route(ids[row], new, ids[domain]) for row, new, domain in zip(*columns, strict=True)]
+    return Fetched(routes, overflowed, points, thumbnails, digests, paired, logits)
 
 
 def _answer(bank: Bank, done: Pass, seen: Fetched) -> Step:
-    finite((1 - seen.overflowed).log()[:, None])
+    if seen.overflowed.any():
+        raise non_finite_error(seen.overflowed.nonzero().flatten().tolist())
     outputs = {name: tensor.detach() for name, tensor in done.outputs.items()}
     return Step(outputs, seen.routes, bank, seen.thumbnails, seen.logits)
 
 
-def _rows_by_expert(ids: Iterable[int], bank: Bank) -> dict[int, list[int]]:
-    """Of the experts that may change."""
-    rows = defaultdict(list)
-    for row, expert_id in enumerate(ids):
+def _by_expert(ids: Mapping[int, int], bank: Bank) -> dict[int, list[int]]:
+    """From images' experts to experts' images, for the experts that may change."""
+    images = defaultdict(list)
+    for image, expert_id in ids.items():
         if expert_id != SOURCE and not bank.experts[expert_id].pinned:
-            rows[expert_id].append(row)
-    return rows
-
-
-def _picked(tensor: Tensor, rows: list[int]) -> Tensor:
-    """`tensor[rows]`, which would upload the list and wait for that."""
-    return tensor if len(rows) == len(tensor) else torch.stack([tensor[row] for row in rows])
-
-
-def _updated(
-    tables: Tables, bank: Bank, due: list[Correction], done: Pass, rows: Mapping[int, list[int]], seen: Fetched
-) -> dict[int, Expert]:
-    """The experts that served something new, once each correction that was `due` has been updated with it."""
-    if not rows:
-        return {}
-    experts = {
-        i: _with_answers(bank.experts[i].on(tables.device), seen.digests[own, ANSWER]) for i, own in rows.items()
-    }
-    evenness = {i: _evenness(tables.engine, expert) for i, expert in experts.items()}
-    answers, updates = seen.digests[:, ANSWER].long().tolist(), dict[tuple[int, Correction], Update]()
-    with torch.enable_grad():
-        for correction in due:
-            measured = done.readers[correction.name](done.outputs["logits"])
-            for i, own in rows.items():
-                picked = {name: _picked(tensor, own) for name, tensor in measured.items()}
-                earlier = bank.experts[i].updates.get(correction.name, 0)
-                updates[i, correction] = Update(picked, {}, [answers[row] for row in own], earlier, evenness[i])
-        gradients = _gradients(tables, bank, done, updates)
-
-    with torch.no_grad():
-        for (i, correction), update in updates.items():
-            if correction.trainable and not gradients:
-                continue
-            sums = {key: _picked(gradients[correction.name, key], rows[i]).sum(0) for key in correction.trainable}
-            state, source = tables.state_of(experts[i], correction), tables.sources[correction.name]
-            new = correction.update(source, state, update._replace(gradients=sums))
-            experts[i] = experts[i].with_state(correction.name, _if_finite(new, state), len(rows[i]))
-        return {i: _counted(tables, expert, seen.thumbnails[rows[i]]) for i, expert in experts.items()}
-
-
-def _with_answers(expert: Expert, answers: Tensor) -> Expert:
-    return replace(expert, answers=torch.cat([expert.answers, answers])[-class_shares.ANSWERS :])
-
-
-def _evenness(engine: Engine, expert: Expert) -> float:
-    """A mask or a set of boxes holds many classes, so no one class fills such a stream."""
-    task = engine.task
-    return 1.0 if task.dense else class_shares.evenness(expert.answers, len(task.classes), engine.settings.class_shares)
-
-
-def _gradients(
-    tables: Tables, bank: Bank, done: Pass, updates: Mapping[tuple[int, Correction], Update]
-) -> dict[tuple[str, str], Tensor]:
-    """One backward pass gives each image's gradient for its own row of each trainable tensor."""
-    leaves = {(c.name, key): done.rows[c.name][key] for _, c in updates for key in c.trainable}
-    terms = (
-        c.loss(tables.sources[c.name], tables.state_of(bank.experts[i], c), update)
-        for (i, c), update in updates.items()
-    )
-    if not leaves or not (losses := [term for term in terms if term is not None]):
-        return {}
-    scaled = torch.autograd.grad(LOSS_SCALE * torch.stack(losses).sum(), list(leaves.values()))
-    return {key: gradient / LOSS_SCALE for key, gradient in zip(leaves, scaled, strict=True)}
-
-
-def _if_finite(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """An overflow, as half precision can have, costs this update and no more."""
-    if new is old:
-        return old
-    sound = torch.stack([tensor.sum().float() for tensor in new.values()]).sum().isfinite()
-    return {name: torch.where(sound, tensor, old[name]) for name, tensor in new.items()}
-
-
-def _counted(tables: Tables, expert: Expert, thumbnails: Tensor) -> Expert:
-    """The expert with these images on its record. Its alignment loss is noted once in `images_per_step`."""
-    every, images = tables.engine.settings.images_per_step, expert.images + len(thumbnails)
-    counts = {c: expert.updates.get(c.name, 0) for c in tables.corrections}
-    slowing = [c.update_rate(count) == c.update_rate(2**53) for c, count in counts.items() if c.update_rate(2**53) < 1]
-    marks = sketch.after(expert.sketch, expert.images, thumbnails)
-    counted = replace(expert, images=images, sketch=marks, settled=bool(slowing) and all(slowing))
-    if images // every == expert.images // every:
-        return counted
-    measures = ((c, c.first_gap if expert.gaps is None else c.gap, n) for c, n in reversed(counts.items()) if n)
-    gaps = (measure(tables.sources[c.name], tables.state_of(expert, c), n) for c, measure, n in measures)
-    return counted.stepped(next((gap for gap in gaps if gap is not None), None))
+            images[expert_id].append(image)
+    return images
 
 
 def _watched(
-    experts: Mapping[int, Expert],
-    bank: Bank,
-    seen: Fetched,
-    sampled: list[int],
-    distinct: list[bool],
-    usual: int | None,
-) -> dict[int, Expert]:
-    """The experts whose domains were met, with what the check for harm has now seen of them."""
-    watched = {}
-    for i, rows in _rows_by_expert((route.domain for route in seen.routes), bank).items():
-        compared = [row for row in rows if distinct[row] and row in sampled]
-        pairs = torch.stack([seen.digests[compared], seen.paired[compared]], dim=1)
-        pairs = pairs.flip(1) if experts[i].health.fault else pairs
-        now = experts[i].health.after(seen.digests[rows, ANSWER], sum(distinct[row] for row in rows), pairs, usual)
-        watched[i] = (
-            experts[i].restarted() if now.scenes >= health.REST and now.fault else replace(experts[i], health=now)
-        )
-    return watched
+    expert: Expert, seen: Fetched, images: list[int], scenes: Collection[int], sampled: list[int], usual: int | None
+) -> Expert:
+    """The expert, with what the check for harm has seen of its domain's `images`. Only distinct `scenes` count."""
+    distinct = [image for image in images if image in scenes]
+    compared = [image for image in distinct if image in sampled]
+    served, other = seen.digests[compared], seen.paired[compared]
+    own, base = (other, served) if expert.health.fault else (served, other)
+    now = expert.health.after(seen.digests[images, ANSWER], len(distinct), torch.stack([own, base], dim=1), usual)
+    return expert.restarted() if now.fault and now.scenes >= health.REST else replace(expert, health=now)

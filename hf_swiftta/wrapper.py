@@ -523,5 +523,5 @@ def _cut(top_k: int, threshold: float) -> Cut:
 
 
 def _check_count(name: str, value: int, most: int | None = None) -> None:
-    if not isinstance(value, int) or value < 1 or value > (most or value):
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1 or value > (most or value):
         raise ValueError(f"{name} must be a whole number from 1{f' to {most}' if most else ''}, got {value!r}.")

@@ -141,3 +141,20 @@ def test_the_smallest_frame_that_segformer_accepts_works():
         model(clean(1, size=(side - 1, 40)))
     with pytest.raises(RuntimeError):
         model.model(clean(1, size=(side - 1, 40)))
+
+
+def test_a_bool_is_no_count(vit):
+    before = snapshot(vit)
+    with pytest.raises(ValueError, match="top_k must be a whole number"):
+        vit.predict(pictures(clean(2)), top_k=True)
+    assert snapshot(vit) == before
+
+
+def test_a_change_to_the_bank_from_within_predict_is_not_undone(learnt):
+    def images():
+        learnt.reset()
+        yield from pictures(clean(2))
+
+    with pytest.raises(ValueError, match="changed while predict"):
+        learnt.predict(images())
+    assert not learnt.experts

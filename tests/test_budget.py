@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from experts import change, expert, single
-from tiny import calibrated, mixed, noisy, snapshot, tinted
+from tiny import calibrated, clean, mixed, noisy, snapshot, tinted
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.config import Settings
@@ -114,3 +114,21 @@ def test_a_run_under_a_budget_resumes_exactly(tmp_path):
 def test_a_budget_is_a_number_from_one(budget):
     with pytest.raises(ValueError, match="budget"):
         SwiTTAConfig(budget=budget)
+
+
+@pytest.mark.parametrize("shifted_first", [True, False])
+def test_an_expert_learns_wherever_its_frames_lie_in_a_batch(shifted_first):
+    model = calibrated()
+    for seed in range(4):
+        model(torch.cat([noisy(16, seed), clean(40, 50 + seed)][:: 1 if shifted_first else -1]))
+    (expert,) = model._server.keeper.state.bank.experts.values()
+    assert expert.updates["spectrum"] == expert.images == 48 and expert.updates["norm_statistics"] >= 16
+
+
+def test_a_domain_that_comes_rarely_is_still_learnt():
+    model = calibrated()
+    model(noisy(16))
+    bank = replace(model._server.keeper.state.bank, recent=(0,))
+    statistics = model._server.engine.corrections["norm_statistics"]
+    due = [replace(bank, batches=batch).is_due(statistics) for batch in range(800)]
+    assert sum(due) / 800 == pytest.approx(statistics.lowest_rate, abs=0.01)

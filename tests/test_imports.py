@@ -17,6 +17,7 @@ LAYERS = (
     "evaluation hub portable summary",
     "serving",
     "state calibration assembly step frozen",
+    "update",
     "forward",
     "engine presets",
     "source tallies",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple
 
@@ -110,6 +111,10 @@ class Correction:
     def update_rate(self, earlier: int) -> float:
         """The share of batches that are worth observing, for an expert that has been updated with so many images."""
         return 1.0
+
+    @property
+    def lowest_rate(self) -> float:
+        return self.update_rate(sys.maxsize)
 
     def observe(self, taps: Taps, inputs: Batch) -> Reader:
         """Hook a pass, before `apply` does."""

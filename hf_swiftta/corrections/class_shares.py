@@ -20,7 +20,7 @@ LOPSIDED = 0.2  # two answers agree so much more often than on an even stream, i
 
 def evenness(answers: Tensor, classes: int, given: list[float] | None) -> float:
     """From 0, if one class may well fill the stream, to 1. It goes by the `given` shares, or else by the answers."""
-    same = agreement(answers) if given is None else sum((share / sum(given)) ** 2 for share in given)
+    same = agreement(answers[-ANSWERS:]) if given is None else sum((share / sum(given)) ** 2 for share in given)
     return min(1.0, max(0.0, 2 - 2 * (same - 1 / classes) / (1 - 1 / classes) / LOPSIDED))
 
 

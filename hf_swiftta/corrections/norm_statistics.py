@@ -49,7 +49,9 @@ class NormStatistics(Correction):
 
     @property
     def enabled(self) -> bool:
-        return self.settings.norm_statistics and self.settings.batch_norm == "blend"
+        return self.settings.norm_statistics and not (
+            self.targets.statistics and self.settings.batch_norm == "balanced"
+        )
 
     def observe(self, taps: Taps, inputs: Batch) -> Reader:
         images, seen = len(inputs["pixel_values"]), dict[int, Tensor]()

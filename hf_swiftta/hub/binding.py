@@ -113,9 +113,10 @@ class Binding:
     # Going out
 
     def package(self, server: Server, resume_state: bool = True, results: Mapping[str, float] | None = None) -> Package:
+        engine, state = server.snapshot()
         return encode(
-            server.keeper.state,
-            server.engine,
+            state,
+            engine,
             origin=self.origin,
             fingerprint=self.fingerprint,
             image_processor=settings_of(server.processor),

@@ -14,7 +14,7 @@ from .expert import Calibrated, Expert, ExpertSummary
 from .router import Domains, Merge, Routing
 
 MERGES_KEPT = 256  # an expert remembers this many ids that were merged into it
-RECENT = 16  # the experts of so many frames are expected in the next batch
+RECENT = 32  # the latest domains are expected again. A batch counts each of its own once
 # Multiples of an irrational number spread evenly, and fall into step with no cycle of cameras or with each other.
 _GOLDEN, _SILVER = (5**0.5 - 1) / 2, 2**0.5 - 1
 
@@ -25,7 +25,7 @@ class Bank:
     experts: Mapping[int, Expert]
     batches: int = 0  # that it has learnt from, and the frames in them
     frames: int = 0
-    recent: tuple[int, ...] = ()  # the domains of the last RECENT frames
+    recent: tuple[int, ...] = ()  # the last RECENT domains that were met
 
     @classmethod
     def empty(cls, point_width: int, next_id: int = 1) -> Bank:
@@ -61,20 +61,24 @@ class Bank:
 
     # The schedule. A batch's routes are known only after its pass, so it goes by those of the last frames.
 
-    def _expected(self) -> list[Expert]:
-        """The experts that are likely to meet the next batch, and may change. With no recent frames, any is."""
-        return [e for i, e in self.experts.items() if (i in self.recent or not self.recent) and not e.pinned]
-
     def is_due(self, correction: Correction) -> bool:
-        """Whether a correction observes the next batch: as often as the expert that needs it most asks."""
-        learning = (expert for expert in self._expected() if not expert.health.fault)
-        rates = (correction.update_rate(expert.updates.get(correction.name, 0)) for expert in learning)
+        """Whether a correction observes the next batch: as often as the expert that needs it most asks.
+
+        One that has not been met lately asks for the lowest rate. So a rare domain is learnt slowly, but is learnt.
+        """
+        rates = (
+            correction.update_rate(expert.updates.get(correction.name, 0))
+            if expert_id in self.recent or not self.recent
+            else correction.lowest_rate
+            for expert_id, expert in self.experts.items()
+            if not (expert.pinned or expert.health.fault)
+        )
         return self.batches * _GOLDEN % 1 < max(rates, default=0)
 
     def sampled_for_health(self, frames: int) -> list[int]:
         """The rows of the next batch that get a paired prediction."""
-        rates = (health.RATE_IN_DOUBT if expert.health.doubted else health.RATE for expert in self._expected())
-        rate = max(rates, default=0)
+        judged = {i: e.health.doubted and i in self.recent for i, e in self.experts.items() if not e.pinned}
+        rate = max((health.RATE_IN_DOUBT if doubted else health.RATE for doubted in judged.values()), default=0)
         return [row for row in range(frames) if (self.frames + row) * _SILVER % 1 < rate]
 
     # After a batch
@@ -92,7 +96,8 @@ class Bank:
     def after(self, routing: Routing, experts: Mapping[int, Expert], corrections: Calibrated) -> Bank:
         """With the experts as a batch has left them, and those that the router has created or merged."""
         created = {expert_id: Expert({}) for expert_id in routing.created}
-        experts, recent = merged({**experts, **created}, routing.merges, corrections), (*self.recent, *routing.ids)
+        experts = merged({**experts, **created}, routing.merges, corrections)
+        recent = (*self.recent, *dict.fromkeys(routing.ids))
         return Bank(routing.domains, experts, self.batches + 1, self.frames + len(routing.ids), recent[-RECENT:])
 
 

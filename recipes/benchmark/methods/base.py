@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hf_swiftta.models.norms import norms_in
 from hf_swiftta.outputs import SwiTTAOutput
-from hf_swiftta.step import LOSS_SCALE
+from hf_swiftta.update import LOSS_SCALE
 
 _FILE = "method.safetensors"
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_swiftta.corrections.objective import entropy
-from hf_swiftta.step import LOSS_SCALE
+from hf_swiftta.update import LOSS_SCALE
 
 from .base import Method, logits_of
 
