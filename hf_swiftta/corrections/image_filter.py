@@ -39,8 +39,13 @@ class ImageFilter(Spectrum):
     def observe(self, taps: Taps, inputs: Batch) -> Reader:
         return lambda _: {"spectrum": spectrum(self.dct(inputs["pixel_values"]))}
 
+    def observe_clean(self, taps: Taps, inputs: Batch) -> Reader:
+        """There is no rehearsal: a detector's queries swap places, so its logits do not compare."""
+        return self.observe(taps, inputs)
+
     def calibrate(self, measured: Tensors, black_and_white: Tensor) -> Tensors:
-        return {"spectrum": measured["spectrum"].mean(0), "limits": torch.stack(black_and_white.aminmax(dim=0))}
+        limits = torch.stack(black_and_white.aminmax(dim=0))
+        return {"spectrum": measured["spectrum"].mean(0), "helps": torch.ones(()), "limits": limits}
 
     def source_shapes(self) -> Shapes:
         return {**super().source_shapes(), "limits": (2, self.network.channels)}

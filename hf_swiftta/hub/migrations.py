@@ -169,8 +169,10 @@ def _source_2(own: Tensors, data: Stored, engine: Engine) -> None:
         limits = torch.stack(own["source.black_and_white"].aminmax(dim=0))
     if "source.spectrum" in own:
         own |= {"source.image_filter.limits": limits, "source.spectrum": own["source.spectrum"].flatten()}
+        own["source.image_filter.helps"] = torch.ones(())
     if "source.profile" in own:  # a spectrum, then the mean and the mean square of each colour's flat coefficient
         own["source.profile"] = own["source.profile"][: -2 * channels]
+        own |= {"source.spectrum.helps": torch.ones(())} if "spectrum" in corrections else {}
     if _has_batch_norm(data):
         own["source.balanced_norm.clean"] = zeros = torch.zeros(2, sum(width for _, width in data["layout"]))
         own.setdefault("source.clean", zeros)
