@@ -7,7 +7,7 @@ import pytest
 import scipy.fft
 import torch
 import transformers
-from experts import change, expert, single
+from experts import change, expert, plant, single
 from tiny import base, calibrated, clean, logits_of, mixed, noisy, tinted, trained
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
@@ -16,6 +16,15 @@ from hf_swiftta.dct import FLOOR, PatchDCT
 
 #: All that such an expert does is equalise.
 ALONE = {"norm_statistics": False, "recentre": False, "cfa": "off", "exposure": False, "guard": False}
+
+
+@pytest.fixture(autouse=True)
+def _whatever_the_rehearsal_finds(monkeypatch):
+    monkeypatch.setattr(spectrum, "HELPS", float("inf"))
+
+
+def grainy(count, seed):
+    return clean(count, seed) + 0.2 * torch.randn(count, 3, 32, 32, generator=torch.Generator().manual_seed(seed))
 
 
 def naive_coefficients(pixels, height=8, width=8):
@@ -42,7 +51,7 @@ def embedded(model, pixels):
 
 
 def offset_of(model):
-    return expert(model).state["spectrum"]["offset"]
+    return expert(model).state["spectrum"]["log_gain"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -64,11 +73,7 @@ def test_the_filter_follows_its_definition(domain, monkeypatch):
     model(x[:7]), model(x[7:20])
     home, away, new = map(naive_coefficients, (clean(100), x[:20], x[20:]))
     lost = (np.log(home.var(1) + FLOOR).mean(0) - np.log(away.var(1) + FLOOR).mean(0)) / 2
-    gain = np.exp(spectrum.STRENGTH * lost + (1 - spectrum.STRENGTH) * lost[0, 0, 0])
-    gain[:, 0, 0] = np.minimum(gain[:, 0, 0], (home.std((0, 1)) / away.std((0, 1)))[:, 0, 0])
-    new[..., 0, 0] -= away.mean((0, 1))[:, 0, 0]
-    new *= gain
-    new[..., 0, 0] += home.mean((0, 1))[:, 0, 0]
+    new *= np.exp(spectrum.STRENGTH * (lost - lost[0, 0, 0]))
     np.testing.assert_allclose(naive_coefficients(embedded(model, x[20:])), new, atol=2e-3)
 
 
@@ -78,18 +83,45 @@ def test_one_scene_moves_it_only_part_of_the_way():
     torch.testing.assert_close((1 + spectrum.PRIOR_IMAGES) * offset_of(once), offset_of(often), atol=1e-3, rtol=1e-3)
 
 
-def test_haze_is_undone():
-    model, x = single(**ALONE), clean(300, 7)
-    model(0.2 * x + 0.6)
-    assert (embedded(model, 0.2 * x + 0.6) - x).std() < 0.1 * x.std()
+def test_contrast_is_left_alone_and_noise_is_lessened():
+    faint, x = single(**ALONE), 0.5 * clean(100, 7)
+    faint(x)
+    assert (embedded(faint, x) - x).std() < 0.1 * x.std()
+    grain, x = single(**ALONE), grainy(100, 7)
+    grain(x)
+    assert (embedded(grain, x) - clean(100, 7)).std() < 0.7 * (x - clean(100, 7)).std()
 
 
-@pytest.mark.filterwarnings("ignore:A frame of pixel_values spans")
-def test_a_covered_lens_is_amplified_no_more_than_the_limit():
-    model, x = single(**ALONE), 1e-5 * torch.randn(200, 3, 32, 32)
+def test_no_gain_passes_the_limit():
+    model, x = single(**ALONE), grainy(4, 0)
     model(x)
-    gain = naive_coefficients(embedded(model, x)).std(1) / naive_coefficients(x).std(1)
-    assert gain.max() == pytest.approx(spectrum.MOST_GAIN, rel=0.01)
+    plant(model, "spectrum", log_gain=torch.full_like(offset_of(model), 9))
+    torch.testing.assert_close(embedded(model, x), spectrum.MOST_GAIN * x, atol=1e-3, rtol=1e-3)
+
+
+class Reader(torch.nn.Module):
+    """A classifier whose logits are linear in some of the frequencies of its patches."""
+
+    def __init__(self, frequencies):
+        super().__init__()
+        self.patches, self.head = torch.nn.Conv2d(3, 12, 8, 8), torch.nn.Linear(12 * 16, 5)
+        kept = np.zeros((12, 3, 8, 8))
+        kept[..., frequencies, frequencies] = np.random.default_rng(0).normal(
+            size=kept[..., frequencies, frequencies].shape
+        )
+        self.patches.weight.data = torch.from_numpy(scipy.fft.idctn(kept, axes=(1, 2, 3), norm="ortho")).float()
+
+    def forward(self, pixel_values):
+        return self.head(self.patches(pixel_values).flatten(1))
+
+
+@pytest.mark.parametrize(("frequencies", "helps"), [(slice(8), True), (slice(1), False)], ids=["detail", "flat"])
+def test_the_filter_is_used_only_if_its_rehearsal_helps(frequencies, helps, monkeypatch):
+    monkeypatch.undo()
+    model = SwiTTAWrapper(Reader(frequencies), SwiTTAConfig(**ALONE, router="single", input_size=(32, 32)))
+    model.calibrate(clean(100))
+    model(grainy(8, 1)), model(grainy(8, 2))
+    assert bool(offset_of(model).any()) == helps
 
 
 def test_images_with_no_expert_are_untouched_beside_those_with_one():
@@ -105,10 +137,12 @@ def test_it_follows_its_domain_when_old_but_not_when_pinned():
     change(model, updates={"spectrum": 10**6})
     pinned, before = copy.deepcopy(model), offset_of(model)
     pinned.pin_expert(1)
-    for batch in (0.2 * clean(320, 8)).split(32):
+    for batch in grainy(320, 8).split(32):
         model(batch), pinned(batch)
     assert torch.equal(offset_of(pinned), before)
-    assert (embedded(model, 0.2 * clean(8, 9)) - clean(8, 9)).std() < 0.05
+    young = single(**ALONE)
+    young(grainy(320, 8))
+    torch.testing.assert_close(offset_of(model), offset_of(young), atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +153,7 @@ def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router):
     config = transformers.ViTConfig(image_size=size, patch_size=patch, num_channels=channels, **shape)
     model = SwiTTAWrapper(transformers.ViTForImageClassification(config), SwiTTAConfig(**ALONE | {"router": router}))
     model.calibrate(clean(100, size=size)[:, :channels])
-    x = 0.2 * clean(12, 3, size)[:, :channels] + 0.5
+    x = clean(12, 3, size)[:, :channels] + 0.3 * torch.randn(12, channels, *size)
     model(x), model(x)
     with model.frozen():
         out = model(x[:1])

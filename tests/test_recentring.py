@@ -1,5 +1,7 @@
 """Re-centring and class shares: a bias towards one class is undone, and a true run of one is not."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from hf_swiftta import SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.corrections import class_shares
+from hf_swiftta.tasks.digest import SEVERAL, agreement
 
 CLASSES, WIDTH = 7, 48
 AXES = torch.eye(WIDTH)
@@ -98,6 +101,20 @@ def test_a_mixture_has_the_moments_of_so_many_copies_of_each_class():
     mean, variance = class_shares.mixture(means, class_shares.given_shares(counts.tolist(), means))
     copies = np.repeat(means.numpy(), counts, axis=0)
     np.testing.assert_allclose(torch.stack([mean, variance]), [copies.mean(0), copies.var(0)], atol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 10, 100, 101, 1000])
+def test_evenness_is_1_for_an_even_stream_and_0_for_one_that_a_class_fills(classes):
+    even, filled = torch.randint(classes, (128,)), torch.randint(classes, (128,)) * (torch.rand(128) < 0.2)
+    assert [class_shares.evenness(answers, classes, None) for answers in (even, filled, even[:1])] == [1, 0, 0]
+    assert class_shares.evenness(filled, classes, [1.0] * classes) == 1
+    assert class_shares.evenness(even, classes, [9.0 * classes] + [1.0] * (classes - 1)) == 0
+
+
+def test_agreement_is_the_share_of_pairs_with_one_answer():
+    answers = torch.randint(-1, 4, (30,)).tolist()
+    pairs = [a == b != SEVERAL for a, b in itertools.combinations(answers, 2)]
+    assert agreement(torch.tensor(answers)) == pytest.approx(sum(pairs) / len(pairs))
 
 
 def with_shares(shares):
