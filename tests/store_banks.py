@@ -1,4 +1,6 @@
-"""Store one small bank an architecture, with what it answers next: `python tests/store_banks.py [KIND...]`.
+"""Store one small bank an architecture, with what it answers next.
+
+`PYTHONPATH=recipes python tests/store_banks.py [KIND...]`.
 
 Run it once for a new format version. The banks of a released version are never made again.
 """
