@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from tiny import calibrated, noisy, tinted
@@ -16,6 +18,13 @@ def _seeded():
 def _calibrated_afresh_if_patched(request):
     if "monkeypatch" in request.fixturenames:
         request.getfixturevalue("monkeypatch").setattr("tiny.CALIBRATIONS", {})
+
+
+@pytest.fixture
+def as_if_even():
+    """A random tiny model gives nearly one answer, for which late corrections would hold back."""
+    with mock.patch("hf_swiftta.corrections.class_shares.evenness", return_value=1.0):
+        yield
 
 
 @pytest.fixture

@@ -265,6 +265,7 @@ def test_a_folder_whose_config_does_not_know_of_its_new_head(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "kept"), [("vit", [1, 4, 5]), ("resnet", [9, 8, 7, 6, 5, 4, 3, 2, 1, 0])])
+@pytest.mark.usefixtures("as_if_even")
 def test_the_slopes_of_a_sliced_or_reordered_head_are_its_rows(kind, kept):
     model = nets.Then(base(kind), lambda logits: logits[:, kept])
     wrapper, rows = adapted(model), [m for m in model.modules() if isinstance(m, nn.Linear)][-1].weight[kept]
@@ -371,6 +372,7 @@ class WithoutGradient(nets.Tokens):
     [lambda: quantised(base()), lambda: quantised(base(), ["vit.layers.2.mlp.fc1"]), WithoutGradient],
     ids=["quantised", "one layer quantised", "no_grad"],
 )
+@pytest.mark.usefixtures("as_if_even")
 def test_a_model_that_takes_no_gradient_adapts_by_the_forward_parts(build, monkeypatch, tmp_path):
     wrapper = wrapped(build(), guard=False)
     assert facts(wrapper._server)["stages"] == ["exposure", "spectrum", "recentring", "CFA"]
@@ -584,6 +586,7 @@ def test_target_modules_and_no_others_are_adapted(targets, expected, tmp_path):
         ("plain", {"router_module": "5", "head_module": "8"}, "5", "8"),
     ],
 )
+@pytest.mark.usefixtures("as_if_even")
 def test_the_router_and_the_head_can_be_named(kind, fields, route, head, tmp_path):
     wrapper = adapted(base(kind), **fields)
     seen = facts(assert_round_trip(wrapper, tmp_path, base_model=base(kind))._server)

@@ -32,7 +32,7 @@ def passes(monkeypatch):
 
 
 def due(batches, rate, bank=BANK):
-    correction = SimpleNamespace(name="any", update_rate=lambda _: rate)
+    correction = SimpleNamespace(name="any", update_rate=lambda _: rate, lowest_rate=0)
     return torch.tensor([replace(bank, batches=batch).is_due(correction) for batch in range(batches)])
 
 
@@ -65,7 +65,7 @@ def test_the_check_for_harm_reaches_every_camera_that_takes_turns_however_frames
     assert [s + row for s in starts for row in replace(BANK, frames=s).sampled_for_health(cameras)] == sampled.tolist()
 
 
-def test_only_an_expert_that_is_in_use_and_may_change_asks_for_updates():
+def test_only_an_expert_that_is_in_use_and_may_change_asks_for_more_than_the_lowest_rate():
     pinned, withdrawn = Expert({}, pinned=True), Expert({}, health=health.Health(fault="collapsed"))
     assert due(8, 1).all() and not due(8, 1, replace(BANK, recent=(0,))).any()
     assert not due(8, 1, replace(BANK, experts={1: pinned, 2: withdrawn})).any()

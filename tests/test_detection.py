@@ -17,7 +17,8 @@ from torch import nn
 from benchmark.studies.miniatures import as_if_trained, images, miniature
 from hf_swiftta import Detection, SwiTTAConfig, SwiTTAWrapper
 from hf_swiftta.corrections.exposure import Levels, sample
-from hf_swiftta.corrections.image_filter import MOST_GAIN, SIDE, STRENGTH, filtered
+from hf_swiftta.corrections.image_filter import MOST_GAIN, SIDE, filtered
+from hf_swiftta.corrections.spectrum import STRENGTH
 from hf_swiftta.dct import PatchDCT, dct_matrix, spectrum
 from hf_swiftta.method.health import fault_in
 from hf_swiftta.models.names import architectures
@@ -47,7 +48,11 @@ def shifted(count, seed):
 
 
 def offset_of(model):
-    return expert(model).state["image_filter"]["offset"]
+    return expert(model).state["image_filter"]["log_gain"]
+
+
+def gains_for(offset):
+    return (STRENGTH * (offset[0, 0, 0] - offset) / 2).exp().clamp(max=MOST_GAIN)
 
 
 def padded(pixels, height, width, fill=0.0, corner=0):
@@ -254,8 +259,8 @@ def test_the_filter_is_a_convolution_with_the_stated_gains(seed):
         nn.functional.conv2d(wide, torch.tensor(kernel).float()[:, None], groups=3),
     )
     expected += (pixels - expected).mean((2, 3), keepdim=True)
-    torch.testing.assert_close(filtered(offset, NO_LIMITS, pixels), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(filtered(0 * offset - 2, NO_LIMITS, pixels), pixels, atol=1e-5, rtol=0)
+    torch.testing.assert_close(filtered(gains_for(offset), NO_LIMITS, pixels), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(filtered(torch.ones_like(offset), NO_LIMITS, pixels), pixels, atol=1e-5, rtol=0)
 
 
 def test_the_filter_takes_a_blurred_spectrum_part_of_the_way_back():
@@ -266,7 +271,7 @@ def test_the_filter_takes_a_blurred_spectrum_part_of_the_way_back():
     blurred = sharp.lerp(nn.functional.avg_pool2d(sharp, 3, 1, 1), 0.6)
     clean = measured(sharp).mean(0)
     offset = measured(blurred).mean(0) - clean
-    left = measured(filtered(offset, NO_LIMITS, blurred)).mean(0) - clean
+    left = measured(filtered(gains_for(offset), NO_LIMITS, blurred)).mean(0) - clean
     offset, left = (own - own[0, 0, 0] for own in (offset, left))
     assert float(left.mean() / offset.mean()) == pytest.approx(1 - STRENGTH, abs=0.05)
 

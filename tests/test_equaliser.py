@@ -150,7 +150,9 @@ def test_it_follows_its_domain_when_old_but_not_when_pinned():
 )
 def test_an_export_equalises_as_the_wrapper_does(channels, size, patch, router):
     shape = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.ViTConfig(image_size=size, patch_size=patch, num_channels=channels, **shape)
+    config = transformers.ViTConfig(
+        image_size=size, patch_size=patch, num_channels=channels, initializer_range=0.2, **shape
+    )
     model = SwiTTAWrapper(transformers.ViTForImageClassification(config), SwiTTAConfig(**ALONE | {"router": router}))
     model.calibrate(clean(100, size=size)[:, :channels])
     x = clean(12, 3, size)[:, :channels] + 0.3 * torch.randn(12, channels, *size)

@@ -62,6 +62,7 @@ def withdrawn():
 
 
 @pytest.mark.parametrize("kind", ["vit", "segformer", "resnet"])
+@pytest.mark.usefixtures("as_if_even")
 def test_a_ruined_expert_is_withdrawn_within_200_frames_and_stays_so_in_its_bank(kind, caplog, tmp_path, capsys):
     model = serving(kind)
     plant(model, "norm_statistics", offset=3000 * torch.randn_like(expert(model).state["norm_statistics"]["offset"]))

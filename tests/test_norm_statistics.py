@@ -89,6 +89,7 @@ def test_format_1s_balanced_statistics_keep_each_class_where_it_was():
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.usefixtures("as_if_even")
 def test_batch_norm_normalises_by_the_mixture_of_earlier_images(preset):
     model = single("resnet", preset, class_rate=0.5, common_share=0.0, recentre=False)
     twin, x = base("resnet").eval(), tinted(1)
@@ -111,6 +112,7 @@ def test_batch_norm_normalises_by_the_mixture_of_earlier_images(preset):
     torch.testing.assert_close(model(noisy(3)).logits, logits_of(twin, noisy(3)), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("as_if_even")
 def test_a_layer_norms_output_is_mapped_from_the_mixture_onto_its_clean_moments():
     model, twin, patches, x = single(equaliser=False, recentre=False), base().eval(), {}, tinted(13)
     names = {module: name for name, module in model.model.named_modules()}
@@ -171,6 +173,7 @@ def test_what_does_not_suit_a_cnn_is_refused():
 
 
 @pytest.mark.download
+@pytest.mark.usefixtures("as_if_even")
 def test_a_timm_model(tmp_path):
     pytest.importorskip("timm", reason="timm is not installed")
     model = SwiTTAWrapper.from_pretrained("timm/resnet18.a1_in1k", router="single")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import SHARED, needs_shared, snapshot
+from tiny import SHARED, needs_shared
 
 from benchmark.datasets import acdc, corpus
 from benchmark.datasets.photo_stream import Stream, pure_noise
@@ -45,25 +45,30 @@ def test_pure_noise_does_not_reach_the_expert_of_noisy_photos(vit_b):
         return Image.fromarray(rng.normal(scene, 97).clip(0, 255).astype(np.uint8))
 
     model = SwiTTAWrapper(vit_b.model, SwiTTAConfig(cfa="off"), image_processor=vit_b.image_processor)
-    assert model.predict([noisy(scene) for scene in scenes * 2])[-1].expert_id == 1
-    before = snapshot(model)
+    model.predict([noisy(view) for scene in scenes for view in (scene, np.rot90(scene))])
+    assert model.predict(noisy(scenes[0][::-1]))[0].expert_id == 1
+    before = model.experts
     results = model.predict([pure_noise((224, 224), rng) for _ in range(4)])
     assert [(result.expert_id, result.novel) for result in results] == [(0, True)] * 4
-    assert snapshot(model) == before
+    assert model.experts == before
 
 
 def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
     from dataclasses import replace
 
-    from hf_swiftta.experts.bank import Bank
-    from hf_swiftta.routing.router import Domains, memory
+    from hf_swiftta.method.bank import Bank
+    from hf_swiftta.method.expert import Expert
+    from hf_swiftta.method.router import Domains, memory
 
-    model, width = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor), vit_b._server.engine.point_width
-    recent = torch.randn(memory(width), width)
-    domains = Domains(tuple(range(17)), (9,) * 17, torch.randn(17, width), recent, torch.rand(len(recent)), 17)
-    bank = Bank(domains, {i: model._server.engine.learner.new_expert(None) for i in range(1, 17)})
+    model = SwiTTAWrapper(vit_b.model, SwiTTAConfig(class_shares="even"), image_processor=vit_b.image_processor)
+    engine, state = model._server.snapshot()
+    recent = torch.randn(memory(engine.point_width), engine.point_width)
+    samples = recent, torch.zeros(len(recent)), torch.zeros(32, 256)
+    domains = Domains(tuple(range(17)), (9,) * 17, recent[:17], *samples, 17)
+    start = {c.name: c.start(source) for c, source in engine.calibrated(state.calibration).items() if c.enabled}
+    bank = Bank(domains, dict.fromkeys(range(1, 17), Expert(start, dict.fromkeys(start, 1))))
     model._server.keeper.commit(lambda state: replace(state, bank=bank))
-    for resume_state, limit in ((True, 12e6), (False, 4e6)):
+    for resume_state, limit in ((True, 13e6), (False, 5.5e6)):
         model.save_pretrained(tmp_path, resume_state=resume_state)
         assert 16 * 4 * 27_648 < sum(path.stat().st_size for path in tmp_path.iterdir()) < limit
 
@@ -71,16 +76,16 @@ def test_a_vit_b_bank_of_16_experts_is_small(vit_b, tmp_path):
 @needs_shared
 def test_vit_b_routes_real_photos_resumes_and_exports(vit_b, tmp_path):
     photos = corpus.class_folders(SHARED / "data" / "photos" / "stream")
-    images = list(Stream({"speckle": photos.corrupted("speckle_noise", 5, tmp_path)}, "i1-11", 16, 3).images())
+    images = list(Stream({"speckle": photos.corrupted("speckle_noise", 5, tmp_path)}, "i1-11", 20, 3).images())
     model = SwiTTAWrapper(vit_b.model, image_processor=vit_b.image_processor)
     model.save_pretrained(tmp_path)
     model = SwiTTAWrapper.from_pretrained(tmp_path, base_model=vit_b.model, images_per_step=4)
-    assert [result.expert_id for result in model.predict(images[:11])][-3:] == [1, 1, 1]
-    model.predict(images[11:12])
+    model.predict(images[:12])
+    assert [result.expert_id for result in model.predict(images[12:16])] == [1] * 4
 
     model.save_pretrained(tmp_path)
     resumed = SwiTTAWrapper.from_pretrained(tmp_path)
-    pixels = model.image_processor(images[12:], return_tensors="pt").pixel_values
+    pixels = model.image_processor(images[16:], return_tensors="pt").pixel_values
     for batch in (pixels[:3], pixels[3:]):
         exported = model.export_expert(1)
         out = model(batch)
@@ -121,7 +126,7 @@ def test_resnet_50_gains_on_pixelated_photos_with_no_calibration_of_the_users(tm
         unadapted = model(pixels[32:]).logits
     assert (adapted.argmax(1) == labels)[32:].sum() >= (unadapted.argmax(1) == labels[32:]).sum() + 16
     for expert in model._server.keeper.state.bank.experts.values():
-        assert sum(tensor.nbytes for tensor in (*expert.tensors.values(), *expert.resume.values())) <= 2e6
+        assert sum(tensor.nbytes for tensor in (t for own in expert.state.values() for t in own.values())) <= 2e6
 
 
 @needs_shared

@@ -73,7 +73,7 @@ def test_with_no_shares_a_mild_bias_on_a_varied_stream_is_reduced():
 
 @pytest.mark.parametrize("kind", ["vit", "distilled", "resnet", "plain"])
 def test_the_head_reads_its_input_less_the_bias(kind):
-    model = single(kind, class_shares="even", norm_statistics=False, equaliser=False)
+    model = single(kind, class_shares="even", norm_statistics=False, equaliser=False, budget=1.0)
     twin, inputs, x = base(kind).eval(), {}, tinted(3, 1)
     heads = [module for module in twin.modules() if isinstance(module, nn.Linear) and module.out_features == 10]
     for head in heads:

@@ -33,6 +33,7 @@ GRADIENTS = {"layer_norms": True, "norm_statistics": False}
 
 
 @pytest.mark.parametrize(("kind", "preset"), VARIANTS)
+@pytest.mark.usefixtures("as_if_even")
 def test_the_base_model_never_changes(kind, preset):
     model, x = trained(kind, preset), noisy(3, 9)
     # Frozen, as the wrapper's is: torch picks some of SegFormer's kernels by whether a weight needs a gradient.
@@ -57,6 +58,7 @@ def test_an_image_is_served_by_its_own_expert_whatever_else_the_batch_holds(kind
 
 
 @pytest.mark.parametrize(("kind", "fields"), [("vit", {}), ("vit", GRADIENTS), ("segformer", {}), ("resnet", {})])
+@pytest.mark.usefixtures("as_if_even")
 def test_an_output_precedes_the_update_and_few_images_take_a_second_pass(kind, fields):
     model, passes = trained(kind, **fields), []
     with model.frozen():
@@ -78,8 +80,9 @@ def test_an_expert_serves_from_the_batch_after_the_one_that_created_it(vit):
 
 
 @pytest.mark.parametrize("kind", ["vit", "distilled", "segformer", "resnet", "plain"])
+@pytest.mark.usefixtures("as_if_even")
 def test_an_expert_brings_its_domains_logits_nearer_to_those_of_the_clean_images(kind):
-    model = calibrated(kind, recentre=False, guard=False)  # both need a model that knows its classes
+    model = calibrated(kind, recentre=kind == "vit", guard=False)  # A tiny ViT's two matched norms barely mend a tint.
     for seed in range(8):
         model(tinted(16, seed))
     x, wanted = tinted(16, 50), logits_of(model.model, clean(16, 250))  # the same images, with no tint
@@ -309,6 +312,7 @@ def test_a_call_leaves_no_tensors_to_the_cycle_collector(kind, fields):
         *((k, {"layer_norms": True, "delta_units": u}) for k in ("vit", "segformer") for u in ("relative", "plain")),
     ],
 )
+@pytest.mark.usefixtures("as_if_even")
 def test_an_exported_expert_is_a_plain_model_with_the_same_logits(kind, fields, tmp_path):
     model, x = trained(kind, **fields), tinted(1, 9)
     with model.frozen():
