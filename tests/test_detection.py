@@ -314,14 +314,14 @@ def test_the_check_for_harm_minds_blindness_but_neither_the_order_of_queries_nor
 
 def test_an_expert_that_overflows_on_a_padded_batch_is_withdrawn():
     model = learnt()
-    plant(model, "image_filter", offset=torch.full((3, SIDE, SIDE), math.nan))
+    plant(model, "image_filter", log_gain=torch.full((3, SIDE**2), math.nan))
     out = model(**padded(shifted(2, 5), 80, 80))
     assert out.novel.all() and out.pred_boxes.isfinite().all() and model.experts[0].withdrawn
 
 
 def test_tracing_an_exported_expert_leaves_the_filter_as_it_was():
     model, pixels = learnt(), shifted(1, 5)
-    own = functools.partial(filtered, offset_of(model), NO_LIMITS)
+    own = functools.partial(filtered, offset_of(model).exp().view(3, SIDE, SIDE), NO_LIMITS)
     traced, pixels = nn.Identity(), pixels[..., :23, :57]  # a size whose constants are yet to be made
     traced.register_forward_hook(lambda _, __, given: own(given))
     exported = torch.export.export(traced, (pixels,)).module()

@@ -111,6 +111,10 @@ def test_evenness_is_1_for_an_even_stream_and_0_for_one_that_a_class_fills(class
     assert class_shares.evenness(even, classes, [9.0 * classes] + [1.0] * (classes - 1)) == 0
 
 
+def test_a_stream_that_shows_a_few_of_many_classes_is_not_even():
+    assert class_shares.evenness(torch.arange(128) % 10, 1000, None) == 0
+
+
 def test_agreement_is_the_share_of_pairs_with_one_answer():
     answers = torch.randint(-1, 4, (30,)).tolist()
     pairs = [a == b != SEVERAL for a, b in itertools.combinations(answers, 2)]

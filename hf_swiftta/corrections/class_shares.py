@@ -16,12 +16,14 @@ from .base import Shapes, Tensors
 FEWEST_IMAGES = 3  # of a class, for its own mean to be measured. For the others, the head's weights stand in
 ANSWERS = 128  # of an expert, which show how its classes are mixed
 LOPSIDED = 0.2  # two answers agree so much more often than on an even stream, if about half of them are one class
+CORNER = 0.8  # and this over the root of the classes, if that is less: a stream may show only a few dozen of a thousand
 
 
 def evenness(answers: Tensor, classes: int, given: list[float] | None) -> float:
     """From 0, if one class may well fill the stream, to 1. It goes by the `given` shares, or else by the answers."""
     same = agreement(answers[-ANSWERS:]) if given is None else sum((share / sum(given)) ** 2 for share in given)
-    return min(1.0, max(0.0, 2 - 2 * (same - 1 / classes) / (1 - 1 / classes) / LOPSIDED))
+    excess, limit = (same - 1 / classes) / (1 - 1 / classes), min(LOPSIDED, CORNER / classes**0.5)
+    return min(1.0, max(0.0, 2 - 2 * excess / limit))
 
 
 def fit(features: Tensor, probabilities: Tensor, directions: Tensor) -> dict[str, Tensor]:
