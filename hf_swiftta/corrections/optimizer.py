@@ -52,8 +52,8 @@ class Trained(Correction):
             return {**state, "pending": pending, "pending_images": behind}
         steps = state["steps"] + 1
         direction, moments = OPTIMIZERS[settings.optimizer](pending / behind, state["optimizer"], steps, settings)
-        schedules = {"age": 1 / (1 + update.earlier / HALVING_IMAGES), "batch": behind / PAPERS_BATCH, "constant": 1}
-        values = state["values"] - settings.learning_rate * schedules[settings.schedule] * direction
+        rate = settings.learning_rate / (1 + update.earlier / HALVING_IMAGES * (settings.schedule == "age"))
+        values = state["values"] - rate * (behind / PAPERS_BATCH if settings.schedule == "batch" else 1) * direction
         emptied = {"pending": torch.zeros_like(pending), "pending_images": torch.zeros_like(behind)}
         return {"values": values, "optimizer": moments, "steps": steps, **emptied}
 

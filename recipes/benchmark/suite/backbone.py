@@ -58,7 +58,7 @@ class Backbone:
 
     def head(self, source: Source) -> nn.Linear:
         weights = fitted(self.features(source.frames), torch.tensor([frame.label for frame in source.frames]))
-        head = nn.Linear(*reversed(weights["weight"].shape)).requires_grad_(False)
+        head = nn.Linear(weights["weight"].shape[1], source.classes).requires_grad_(False)
         head.load_state_dict(weights)
         return head
 

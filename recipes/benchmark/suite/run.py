@@ -33,9 +33,9 @@ def rows(
             calibrated.calibrate([picture(frame) for frame in source.calibration])
         for stream in group:
             labels = torch.tensor([frame.label for frame in stream.frames])
-            counts = Counter(labels.tolist())
-            more = {"class_shares": {label: float(count) for label, count in counts.items()}} if given_shares else {}
-            wrapper = SwiTTAWrapper(model, SwiTTAConfig(**fields, **more), image_processor=backbone.processor)
+            shares = {label: float(count) for label, count in Counter(labels.tolist()).items()}
+            config = SwiTTAConfig(**{**fields, "class_shares": shares} if given_shares else fields)
+            wrapper = SwiTTAWrapper(model, config, image_processor=backbone.processor)
             wrapper.merge(calibrated)
             recentre = Recentre()
             recentre.calibrate(head(backbone.features(source.calibration)))
