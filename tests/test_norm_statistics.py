@@ -185,3 +185,13 @@ def test_a_timm_model(tmp_path):
     exported = logits_of(model.export_expert(1), x)
     torch.testing.assert_close(exported, model(x).frame_logits, atol=1e-4, rtol=0)
     assert (exported - logits_of(model.model, x)).abs().max() > 0.1
+
+
+def test_with_lopsided_answers_only_the_early_batch_norms_are_corrected(monkeypatch):
+    monkeypatch.setattr("hf_swiftta.corrections.class_shares.evenness", lambda *_: 0.0)
+    model = single("resnet", recentre=False)
+    model(tinted(16))
+    own, folded = model._server.engine.targets.norms.values(), dict(model.export_expert(1).named_modules())
+    names = {module: name for name, module in model.model.named_modules()}
+    moved = [not torch.equal(folded[names[norm.module]].running_mean, norm.module.running_mean) for norm in own]
+    assert moved == [True] * 2 + [False] * 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -22,6 +23,7 @@ PRIOR_IMAGES = 8  # an expert starts as if it had seen so many clean images, and
 MOMENTUM = 0.98
 FULL_RATE_IMAGES, LOWEST_RATE = 16, 1 / 8  # measuring costs up to a tenth of a pass, and a mean soon stops moving
 SKIPPED_NORMS = 1 / 3  # a classifier's first LayerNorms are left alone: to match them harms noise and blur
+EARLY_NORMS = 1 / 4  # of the BatchNorms show the camera more than the class, so they need no even classes
 _SMALLEST_VARIANCE = 1e-3  # as a share of the source's
 
 
@@ -30,7 +32,7 @@ class NormStatistics(Correction):
 
     Moments are z's mean and mean square, less 0 and 1. An expert keeps `offset`, its images' moments less the clean
     ones. It maps a mixture of `test_share` of its domain, and for the rest of clean images, onto the clean moments.
-    That share shrinks with the `evenness` of the domain's classes.
+    Past the early BatchNorms, that share shrinks with the `evenness` of the domain's classes.
     """
 
     name = "norm_statistics"
@@ -42,6 +44,7 @@ class NormStatistics(Correction):
             # The last is left out too, since a pass may work out no more of it than the head reads.
             self.norms = self.norms[round(SKIPPED_NORMS * len(self.norms)) : -1] or self.norms
         self.widths = [norm.width for norm in self.norms]
+        self.early_channels = sum(self.widths[: math.ceil(EARLY_NORMS * len(self.norms))]) * targets.statistics
 
     @classmethod
     def fits(cls, task: Task, targets: Targets) -> bool:
@@ -115,7 +118,9 @@ class NormStatistics(Correction):
 
     def ends(self, source: Tensors, state: Tensors) -> tuple[Tensor, Tensor]:
         """The moments that an expert maps from, and those that it maps to."""
-        return source["clean"] + self.settings.test_share * state["evenness"] * state["offset"], source["clean"]
+        early, late = state["offset"].tensor_split([self.early_channels], dim=1)
+        offset = torch.cat([early, state["evenness"] * late], dim=1)
+        return source["clean"] + self.settings.test_share * offset, source["clean"]
 
     def parameters(self, source: Tensors, state: Tensors) -> Tensors:
         """z becomes (z - centre) * scale."""
